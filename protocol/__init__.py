@@ -1,0 +1,1 @@
+"""What clients say and get. Nothing here imports torch or Ray."""

@@ -1,0 +1,1 @@
+"""An LLM inference server where one request has one answer."""
