@@ -1,0 +1,97 @@
+"""The operations of a step. `reference` defines their results; `cpu` and `gpu` serve them.
+
+The serving kernels are batch-invariant: each output element is summed in an order that depends only on
+the weight's shape, or in attention on absolute key positions. Results go to `out`, so that a step
+allocates nothing and can be captured once and replayed.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from sameseed.kernels.operands import (
+    Activation,
+    Attention,
+    Batch,
+    Commits,
+    KVCache,
+    Matrix,
+    Norm,
+    Rows,
+    Samples,
+    SlotTables,
+    Watermark,
+)
+
+Step = Callable[[], None]
+
+
+class Kernels(ABC):
+    device: torch.device
+    arithmetic: str  # names all that decides the bits of a result, and so goes into the fingerprint
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        """The type of activations and KV pages. The residual stream and the logits are always float32."""
+        return torch.float32
+
+    def run(self, step: Step) -> None:
+        """Do the kernel calls that `step` makes."""
+        step()
+
+    def capture(self, step: Step) -> Step:
+        """Return a cheaper way to repeat `step` on the same tensors. Capturing may itself run it."""
+        return step
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """Lay out an [outputs, inputs] weight on the device, in its own type."""
+        if bias is not None:
+            bias = bias.to(self.device, torch.float32)
+        return Matrix(weight.to(self.device).contiguous(), weight.shape[0], weight.shape[1], bias)
+
+    @abstractmethod
+    def kv_cache(self, pages: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVCache: ...
+
+    @abstractmethod
+    def embed(self, ids: Tensor, table: Matrix, out: Tensor, scale: float = 1.0, add: bool = False) -> None:
+        """Set each row of `out` to, or with `add` raise it by, `scale` times its id's row of the table."""
+
+    @abstractmethod
+    def norm(
+        self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, sources: Tensor | None = None
+    ) -> None:
+        """Add `add` to `x` in place, then normalize `x` into `out`, which may be `x`.
+
+        With `sources`, only those rows are touched, and row i of `out` comes from row `sources[i]`.
+        """
+
+    @abstractmethod
+    def matmul(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
+        """out = x @ weight.T + bias"""
+
+    @abstractmethod
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
+        """out = f(x); or if `x` is twice as wide as `out`, f(its first half) * its second half."""
+
+    @abstractmethod
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """logits = cap * tanh(logits / cap)"""
+
+    @abstractmethod
+    def rotate_and_store(self, qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache) -> None:
+        """Normalize and rotate the queries in place, do the same to the keys, and cache keys and values."""
+
+    @abstractmethod
+    def attend(self, qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache, out: Tensor) -> None:
+        """Causal attention of the queries in `qkv` over the cache, which holds this step's keys too."""
+
+    @abstractmethod
+    def commit(self, commits: Commits, tables: SlotTables) -> None:
+        """Enter tokens in the slots' history and counts."""
+
+    @abstractmethod
+    def sample(
+        self, logits: Tensor, rows: Rows, tables: SlotTables, watermark: Watermark | None, out: Samples
+    ) -> None:
+        """Choose each row's token and report its logprobs. Neither the logits nor the tables change."""
