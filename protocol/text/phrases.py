@@ -1,0 +1,39 @@
+"""Seek strings in a text that arrives piece by piece."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from typing import AnyStr, Generic
+
+
+class Phrases(Generic[AnyStr]):
+    """The only state of a search is its *tail*: the longest end of the text that could grow into a phrase.
+
+    That is the state of an Aho-Corasick automaton. Sorted phrases stand in for its trie, which a request
+    would otherwise have to build.
+    """
+
+    def __init__(self, phrases: Iterable[AnyStr]) -> None:
+        self.sorted: list[AnyStr] = sorted({phrase for phrase in phrases if phrase})
+
+    def tail(self, text: AnyStr) -> AnyStr:
+        for start in range(len(text)):
+            end = text[start:]
+            index = bisect_left(self.sorted, end)
+            if index < len(self.sorted) and self.sorted[index] == end:
+                index += 1
+            if index < len(self.sorted) and self.sorted[index].startswith(end):
+                return end
+        return text[:0]
+
+    def find(self, tail: AnyStr, new: AnyStr) -> tuple[AnyStr, int] | None:
+        """The phrase that ends first in `new`, the longest of several, and how much of `new` follows it."""
+        text = tail + new
+        matches = [
+            (start + len(phrase), start, phrase)
+            for phrase in self.sorted
+            if (start := text.find(phrase, max(0, len(tail) - len(phrase) + 1))) >= 0
+        ]
+        if not matches:
+            return None
+        end, _, phrase = min(matches)
+        return phrase, len(text) - end

@@ -1,0 +1,130 @@
+"""The rules of one reply, as a function of its request and its tokens."""
+
+from collections.abc import Sequence
+from copy import copy
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from sameseed.protocol.bias.masks import Mask, holds, mask_of
+from sameseed.protocol.errors import RequestError
+from sameseed.protocol.messages import Finish, Request
+from sameseed.protocol.text.scanner import Scanner
+from sameseed.protocol.vocabulary import Vocabulary
+from sameseed.workers.rules.bad_words import BadWords, shared_bad_words
+
+if TYPE_CHECKING:
+    from sameseed.workers.rules.guide import Guide
+
+
+class Restriction(Struct, frozen=True, gc=False):
+    """What one position may hold. A forced token beats every ban, those of the bias list too."""
+
+    bans: Mask | None = None  # shared with other positions: never write to it
+    forced: int | None = None
+
+    def allows(self, token: int) -> bool:
+        if self.forced is not None:
+            return token == self.forced
+        return self.bans is None or not holds(self.bans, token)
+
+
+FREE = Restriction()
+
+
+class Rules:
+    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+        _check_ids(request.reply, vocabulary, "completion_token_ids")
+        _check_ids(request.stop_token_ids, vocabulary, "stop_token_ids")
+        self._request, self._size = request, vocabulary.size
+        self._scanner = Scanner(request, vocabulary, render=False)
+        self._cursor = self._scanner.start()
+        endings = vocabulary.end_tokens.union(request.stop_token_ids)
+        self._endings = mask_of(endings, vocabulary.size) if request.min_tokens else None
+        self._bad_words, self._word_state = _bad_words(request, vocabulary), b""
+        self._guide = _guide(request, vocabulary)
+        self._plain = not (self._bad_words or self._guide or request.reasoning)
+        for token in request.reply:
+            if self.finish is None:
+                self.push(token)
+
+    @property
+    def finish(self) -> Finish | None:
+        return self._cursor.finish
+
+    def push(self, token: int) -> None:
+        phase = self._cursor.phase
+        self._scanner.push(self._cursor, token)
+        if self._bad_words:
+            self._word_state = self._bad_words.after(self._word_state, token)
+        if self._guide:
+            self._guide.push(token, phase, self._cursor)
+
+    def restrictions(self, drafts: Sequence[int] = ()) -> list[Restriction]:
+        """For the next position, and after each draft up to one that is banned or would finish the reply."""
+        found = [self._restriction()]
+        if not drafts or (self._guide and not self._guide.can_undo):
+            return found
+        cursor, word_state, bookmark = self._cursor, self._word_state, self._guide and self._guide.bookmark()
+        self._cursor = copy(cursor)
+        try:
+            for draft in drafts:
+                if not found[-1].allows(draft):
+                    break
+                self.push(draft)
+                if self.finish:
+                    break
+                found.append(self._restriction())
+        except RequestError:
+            pass  # a draft must not fail the request: if it is really sampled, the error comes again
+        finally:
+            self._cursor, self._word_state = cursor, word_state
+            if self._guide and bookmark:
+                self._guide.undo(bookmark)
+        return found
+
+    def _restriction(self) -> Restriction:
+        cursor, reasoning = self._cursor, self._request.reasoning
+        too_early = self._endings if cursor.tokens < self._request.min_tokens else None
+        if self._plain:
+            return FREE if too_early is None else Restriction(too_early)
+        if reasoning and cursor.forcing is not None:
+            return Restriction(forced=reasoning.end[cursor.forcing])
+        bans = self._guide.bans(cursor, too_early) if self._guide else too_early
+        if self._bad_words:
+            bans = (
+                self._word_bans(self._bad_words) if bans is None else bans | self._word_bans(self._bad_words)
+            )
+        return Restriction(bans)
+
+    def _word_bans(self, words: BadWords) -> Mask:
+        bans, reasoning, phase = words.bans(self._word_state), self._request.reasoning, self._cursor.phase
+        if reasoning and phase != "answer":
+            # A marker is no part of the reasoning or of the answer: a ban on "think" must not take it away.
+            token, *others = reasoning.start if phase == "opening" else reasoning.end
+            if not others and holds(bans, token):
+                return bans & ~mask_of([token], self._size)
+        return bans
+
+
+def _check_ids(tokens: Sequence[int], vocabulary: Vocabulary, param: str) -> None:
+    for token in tokens:
+        if not 0 <= token < vocabulary.size:
+            message = f"{param}: {token} is outside the vocabulary, whose ids are 0 to {vocabulary.size - 1}"
+            raise RequestError(message, param)
+
+
+def _bad_words(request: Request, vocabulary: Vocabulary) -> BadWords | None:
+    if any("\ufffd" in word for word in request.bad_words):
+        message = "bad_words cannot hold U+FFFD, which stands in the text for any bytes that are not UTF-8"
+        raise RequestError(message, "bad_words")
+    words = tuple(word.encode(errors="surrogatepass") for word in request.bad_words if word)
+    return shared_bad_words(words, vocabulary, request.skip_special_tokens) if words else None
+
+
+def _guide(request: Request, vocabulary: Vocabulary) -> "Guide | None":
+    if request.grammar is None:
+        return None
+    from sameseed.workers.rules.guide import Guide  # llguidance is only needed for grammars
+
+    return Guide(request.grammar, request, vocabulary)
