@@ -1,1 +1,31 @@
 """An LLM inference server where one request has one answer."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sameseed.llm import LLM, Reply
+    from sameseed.protocol.errors import RequestError, SetupError
+    from sameseed.protocol.watermark import Detection, detect_watermark
+
+__all__ = ["LLM", "Detection", "Reply", "RequestError", "SetupError", "detect_watermark"]
+
+# Every process imports this package, so each name is loaded only when it is first used.
+_HOMES = {
+    "LLM": "sameseed.llm",
+    "Reply": "sameseed.llm",
+    "RequestError": "sameseed.protocol.errors",
+    "SetupError": "sameseed.protocol.errors",
+    "Detection": "sameseed.protocol.watermark",
+    "detect_watermark": "sameseed.protocol.watermark",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sameseed' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Conversations: from messages and tools to a prompt, and from a reply back to tool calls."""

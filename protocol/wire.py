@@ -1,0 +1,89 @@
+"""JSON as it travels: a body split into its fields without parsing them, and replies encoded safely."""
+
+import codecs
+import json
+import math
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Raw
+
+from sameseed.protocol.errors import RequestError
+
+Json = dict[str, Any]
+
+_split = msgspec.json.Decoder(dict[str, Raw]).decode
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+_LINE_BREAKS = [(char.encode(), f"\\u{ord(char):04x}".encode()) for char in "\u2028\u2029\u0085"]
+
+
+def encode(value: Any) -> bytes:
+    """One line of JSON, also for clients that split lines on Unicode's other line breaks."""
+    line = msgspec.json.encode(value)
+    if not line.isascii():
+        for char, escape in _LINE_BREAKS:
+            line = line.replace(char, escape)
+    return line
+
+
+def event(value: Any, name: str | None = None) -> bytes:
+    """One server-sent event."""
+    heading = b"event: %b\n" % name.encode() if name else b""
+    return b"%bdata: %b\n\n" % (heading, encode(value))
+
+
+def split_object(document: bytes | Raw, name: str | None = None) -> dict[str, Raw]:
+    """The still unparsed values of a JSON object: the body, or its field `name`. `null` means absent."""
+    if isinstance(document, bytes):
+        document = document.removeprefix(codecs.BOM_UTF8)
+    try:
+        values = _split(document)
+    except msgspec.ValidationError:
+        raise RequestError(f"{name or 'The body'} must be a JSON object.", name) from None
+    except RecursionError:
+        raise RequestError("The body is nested too deeply.") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise _malformed(bytes(document), error) from None
+    return {key: value for key, value in values.items() if len(value) != 4 or bytes(value) != b"null"}
+
+
+def nests_deeper(document: bytes, limit: int) -> bool:
+    """Whether well-formed JSON has more than `limit` levels of arrays and objects."""
+    if document.count(b"[") + document.count(b"{") <= limit:
+        return False
+    unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    in_string = np.logical_xor.accumulate(marks == ord('"'))
+    return bool(np.cumsum(_DEPTH_CHANGE[marks[~in_string]], dtype=np.int32).max(initial=0) > limit)
+
+
+def excerpt(text: str, length: int = 80) -> str:
+    """A client's text, quoted in ASCII and cut short, to go in an error."""
+    return json.dumps(text if len(text) <= length else text[:length] + "...")
+
+
+def _malformed(document: bytes, error: Exception) -> RequestError:
+    # Python's json writes NaN and Infinity, which are not JSON. Their writer deserves the field's name.
+    if b"NaN" in document or b"Infinity" in document:
+        try:
+            path = _path_to_non_finite(json.loads(document))
+        except (ValueError, RecursionError):
+            path = None
+        if path and isinstance(path[0], str) and path[0].isidentifier():
+            where = path[0] + "".join(
+                f"[{key if isinstance(key, int) else excerpt(key)}]" for key in path[1:]
+            )
+            return RequestError(f"{where} must be a finite number.", path[0])
+    return RequestError(f"The body is not valid JSON in UTF-8: {error}")
+
+
+def _path_to_non_finite(value: Any) -> list[str | int] | None:
+    if isinstance(value, float):
+        return None if math.isfinite(value) else []
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if (path := _path_to_non_finite(item)) is not None:
+                return [key, *path]
+    return None
