@@ -117,7 +117,7 @@ def _download(model: str, revision: str | None, files: Sequence[str]) -> Path:
         raise SetupError(f"model {model!r} is neither a folder nor a model on the hub") from error
     except Exception as error:  # the hub's HTTP library, and so its errors, change between versions
         raise SetupError(
-            f"model {model!r} is no folder and cannot be fetched: {_first_line(error)}"
+            f"model {model!r} is not a folder and cannot be fetched: {_first_line(error)}"
         ) from error
     finally:
         if quiet:

@@ -30,7 +30,7 @@ class Markers:
         return Reasoning(start=self._start_ids, end=self._end_ids, opened=opened, max_tokens=max_tokens)
 
     def _is_open(self, prompt: Sequence[int]) -> bool:
-        """Whether the prompt's last turn leaves reasoning open. A marker that a user quoted earlier does not."""
+        """Whether the prompt's last turn leaves reasoning open. A marker in an earlier turn does not."""
         boundaries = self._vocabulary.special.difference(self._start_ids, self._end_ids)
         first = len(prompt)
         while first > 0 and prompt[first - 1] not in boundaries:

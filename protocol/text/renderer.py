@@ -44,11 +44,14 @@ class Renderer:
         self._include_stop, self._split = include_stop_str_in_output, split_reasoning
         self._scanner = Scanner(request, vocabulary, render=True)
         self._cursor = self._scanner.start()
+        self._end_marker = request.reasoning.end if request.reasoning else ()
         self._held: deque[_Held] = deque()
         self.reasoning_tokens = 0  # among the ids released; the markers do not count
         for token in request.reply:
             if self._cursor.finish is None:
                 self._scanner.push(self._cursor, token)
+        if self._cursor.finish:
+            self._cursor.unfinished = b""  # the caller has had the whole reply, this U+FFFD included
 
     @property
     def reasoning_capped(self) -> bool:
@@ -91,10 +94,15 @@ class Renderer:
         return held.start + len(held.text) <= settled
 
     def _release(self, held: _Held, delta: Delta) -> None:
-        closing = self._cursor.closing_span
-        self.reasoning_tokens += held.in_reasoning and (closing is None or held.start < closing[0])
+        self.reasoning_tokens += held.in_reasoning and not self._is_in_end_marker(held)
         delta.token_ids.append(held.token)
         self._write(held.start, held.text, delta)
+
+    def _is_in_end_marker(self, held: _Held) -> bool:
+        closing = self._cursor.closing_span
+        if closing is None or held.start < closing[0]:
+            return False
+        return bool(self._pieces[held.token]) or held.token in self._end_marker
 
     def _write(self, start: int, text: str, delta: Delta) -> None:
         cursor = self._cursor
@@ -103,10 +111,10 @@ class Renderer:
             return text[max(0, low - start) : None if high is None else max(0, high - start)]
 
         stop = cursor.stop_span[self._include_stop] if cursor.stop_span else None
-        if self._split and cursor.phase == "reasoning":
+        if not self._split or cursor.reasoning_from is None:
+            delta.text += between(0, stop)
+        elif cursor.closing_span is None:
             delta.reasoning += between(cursor.reasoning_from)
-        elif self._split and cursor.closing_span:
+        else:
             delta.reasoning += between(cursor.reasoning_from, cursor.closing_span[0])
             delta.text += between(cursor.closing_span[1], stop)
-        else:
-            delta.text += between(0, stop)

@@ -29,7 +29,7 @@ class Cursor(Struct, gc=False):
     stop_tail: str = ""
     stop_span: tuple[int, int] | None = None
     marker_tail: str = ""
-    reasoning_from: int = 0  # the end of the start marker
+    reasoning_from: int | None = None  # the end of the start marker
     closing_span: tuple[int, int] | None = None  # of the end marker
     reasoning_tokens: int = 0
     forcing: int | None = None  # which of the end marker's tokens has to come next
@@ -91,14 +91,14 @@ class _Markers:
 
     def __init__(self, reasoning: Reasoning, pieces: tuple[bytes, ...]) -> None:
         self._reasoning, self._pieces = reasoning, pieces
-        # A marker's skipped tokens have no text to seek. Lone surrogates, which no text holds, stand for them.
+        # A marker's skipped tokens have no text to seek, so lone surrogates, never in text, stand for them.
         skipped = sorted({token for token in reasoning.start + reasoning.end if not pieces[token]})
         self.symbols = {token: chr(0xD800 + index) for index, token in enumerate(skipped)}
         self._start, self._end = self._spell(reasoning.start), self._spell(reasoning.end)
         self._seek_end = Phrases([self._end])
 
     def start(self) -> Cursor:
-        cursor = Cursor("reasoning" if self._reasoning.opened else "opening")
+        cursor = Cursor("reasoning", reasoning_from=0) if self._reasoning.opened else Cursor("opening")
         self._check_budget(cursor)
         return cursor
 

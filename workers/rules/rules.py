@@ -1,6 +1,7 @@
 """The rules of one reply, as a function of its request and its tokens."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import copy
 from typing import TYPE_CHECKING
 
@@ -63,25 +64,27 @@ class Rules:
     def restrictions(self, drafts: Sequence[int] = ()) -> list[Restriction]:
         """For the next position, and after each draft up to one that is banned or would finish the reply."""
         found = [self._restriction()]
-        if not drafts or (self._guide and not self._guide.can_undo):
-            return found
-        cursor, word_state, bookmark = self._cursor, self._word_state, self._guide and self._guide.bookmark()
-        self._cursor = copy(cursor)
-        try:
-            for draft in drafts:
-                if not found[-1].allows(draft):
-                    break
-                self.push(draft)
-                if self.finish:
-                    break
-                found.append(self._restriction())
-        except RequestError:
-            pass  # a draft must not fail the request: if it is really sampled, the error comes again
-        finally:
-            self._cursor, self._word_state = cursor, word_state
-            if self._guide and bookmark:
-                self._guide.undo(bookmark)
+        if drafts and found[0].allows(drafts[0]):
+            # A draft must not fail the request. If it is really sampled, the error comes again.
+            with suppress(RequestError):
+                self._fork()._follow(drafts, found)
         return found
+
+    def _follow(self, drafts: Sequence[int], found: list[Restriction]) -> None:
+        for draft in drafts:
+            if not found[-1].allows(draft):
+                return
+            self.push(draft)
+            if self.finish:
+                return
+            found.append(self._restriction())
+
+    def _fork(self) -> "Rules":
+        other = object.__new__(Rules)  # several times faster than copy(self)
+        other.__dict__.update(
+            self.__dict__, _cursor=copy(self._cursor), _guide=self._guide and self._guide.fork()
+        )
+        return other
 
     def _restriction(self) -> Restriction:
         cursor, reasoning = self._cursor, self._request.reasoning

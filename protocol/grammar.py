@@ -1,0 +1,110 @@
+"""Response formats as checked llguidance grammars, all in its Lark dialect."""
+
+import json
+import re
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from sameseed.protocol.errors import RequestError
+from sameseed.protocol.vocabulary import Vocabulary
+
+# One space, or a new line and its indentation. With no bound, a model can write whitespace for ever.
+WHITESPACE = r"\x20|\x0A[\x20\x09]{0,32}"
+# By default llguidance allows one tokenization of fixed text, so a ban on one of its tokens would leave none.
+OPTIONS = '%llguidance {"no_forcing": true}'
+MAX_ERROR_LENGTH = 400
+
+Schema = dict[str, Any] | bool | str
+
+
+def from_json_schema(schema: Schema, param: str) -> str:
+    """`schema` may also be the JSON text of one."""
+    return _checked(f"start: {json_rule(schema, param)}", param)
+
+
+def from_regex(pattern: str, param: str) -> str:
+    from llguidance import regex_to_lark
+
+    _check_text(pattern, param)
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+        raise RequestError(f"{param} ends in the middle of an escape", param)
+    body = regex_to_lark(pattern, "d")  # \d means 0 to 9, not the digits of every script
+    return _checked(f"start: /{body}/" if body else 'start: ""', param)
+
+
+def from_choice(choices: Sequence[str], param: str) -> str:
+    if not choices:
+        raise RequestError(f"{param} must have at least one choice", param)
+    for choice in choices:
+        _check_text(choice, param)
+    # As one terminal, the choices cost no parser items, of which there is a limit.
+    return _checked(f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, choices))}", param)
+
+
+def from_grammar(text: str, param: str) -> str:
+    """From Lark or GBNF."""
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    _check_text(text, param)
+    if re.search(r"(?m)^[ \t]*root\s*::=", text):
+        try:
+            text = gbnf_to_lark(text)
+        except Exception as error:  # the converter raises bare Exceptions
+            raise RequestError(f"{param} is not valid GBNF: {_brief(str(error))}", param) from error
+    elif not re.search(r"(?m)^[ \t]*[?!]?start\b", text):
+        raise RequestError(f"{param} needs a first rule: 'start:' in Lark, or 'root ::=' in GBNF", param)
+    return _checked(text, param, own_text=True)
+
+
+def json_rule(schema: Schema, param: str = "tools") -> str:
+    """Lark for a JSON value that fits `schema`."""
+    try:
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        if isinstance(parsed, bool):
+            parsed = {"allOf": [parsed]}
+        options = parsed.get("x-guidance", {}) if isinstance(parsed, dict) else None
+        if not isinstance(options, dict):
+            raise ValueError("a schema, and its x-guidance if any, must be an object")
+        if options.get("whitespace_flexible") is not False:
+            options = {"whitespace_pattern": WHITESPACE} | options
+        return "%json " + json.dumps(parsed | {"x-guidance": options}, allow_nan=False)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise RequestError(f"{param} is not a valid JSON schema: {error}", param) from error
+
+
+def literal(text: str, vocabulary: Vocabulary) -> str:
+    """Lark for fixed text, in which a special token's name stands for that token."""
+    parts = []
+    for special, run in groupby(vocabulary.spell(text.encode()), vocabulary.special.__contains__):
+        tokens = list(run)
+        parts += [f"<[{token}]>" for token in tokens] if special else [json.dumps(vocabulary.decode(tokens))]
+    return " ".join(parts) or '""'
+
+
+def explain(error: str) -> str:
+    """An llguidance error without the grammar and parser state that follow it."""
+    return _brief(re.split(r"\n +\d+ \| |\n<state>", error)[0])
+
+
+def _checked(lark: str, param: str, *, own_text: bool = False) -> str:
+    from llguidance import LLMatcher
+
+    grammar = LLMatcher.grammar_from_lark(f"{lark}\n{OPTIONS}\n")
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    if failed:
+        # A line and column help only in text that the user wrote.
+        reason = messages[0] if own_text else re.sub(r"^(at )?\d+\(\d+\): ", "", messages[0])
+        raise RequestError(f"{param} cannot be used: {explain(reason)}", param)
+    return grammar
+
+
+def _check_text(text: str, param: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"{param} holds a lone surrogate, which is not text", param) from error
+
+
+def _brief(message: str) -> str:
+    return " ".join(message.split())[:MAX_ERROR_LENGTH]

@@ -1,0 +1,41 @@
+"""The keyed noise of a token in its context, for many positions at once."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+# 32-bit words, held in 64 bits so that their products fit.
+Words = NDArray[np.uint64]
+
+LOW = 0xFFFFFFFF
+MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+CONTEXT_DOMAIN, TOKEN_DOMAIN = 0x574D4358, 0x574D544B
+
+
+def philox(counter: Words, k0: Words | int, k1: int) -> Words:
+    """Philox4x32-10 of `counter`, which is [4, positions]."""
+    a, b, c, d = counter
+    for _ in range(10):
+        first, second = a * MULTIPLIERS[0], c * MULTIPLIERS[1]
+        a, b, c, d = (second >> 32) ^ b ^ k0, second & LOW, (first >> 32) ^ d ^ k1, first & LOW
+        k0, k1 = (k0 + KEY_STEPS[0]) & LOW, (k1 + KEY_STEPS[1]) & LOW
+    return np.stack([a, b, c, d])
+
+
+def words(key: int, contexts: NDArray[np.int64], tokens: NDArray[np.int64]) -> Words:
+    """One word for each token. `contexts` is [positions, width], oldest first, with -1 for no token."""
+    count, width = contexts.shape
+    low, high = key & LOW, key >> 32
+    state = np.repeat(np.array([[CONTEXT_DOMAIN], [width], [0], [0]], np.uint64), count, axis=1)
+    for offset in range(0, width, 4):
+        for lane in range(4):
+            given = offset + lane < width
+            state[lane] ^= (contexts[:, offset + lane] & LOW).astype(np.uint64) if given else LOW - lane
+        state = philox(state, low ^ offset, high)
+    counter = np.stack([(tokens // 4).astype(np.uint64), *state[:3]])
+    return np.choose(tokens % 4, philox(counter, state[3] ^ low, high ^ TOKEN_DOMAIN)).astype(np.uint64)
+
+
+def uniforms(words: Words) -> NDArray[np.float32]:
+    """Strictly between 0 and 1."""
+    return (((words >> 8) + 1) / (2**24 + 1)).astype(np.float32)

@@ -1,0 +1,62 @@
+"""`sameseed detect`: look for a watermark in a file."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import typer
+
+from sameseed.protocol.configuration import load_settings, read_environment
+from sameseed.protocol.errors import RequestError, SetupError
+from sameseed.protocol.options import OPTIONS
+
+
+def _setting(name: str) -> Any:
+    return typer.Option(help=OPTIONS[name].description, metavar="VALUE")
+
+
+def detect(
+    file: Annotated[str, typer.Argument(help="A reply's text or token ids. - reads standard input.")],
+    model: Annotated[str | None, typer.Option(help="Hub name or folder, for its tokenizer.")] = None,
+    revision: Annotated[str | None, _setting("revision")] = None,
+    watermark_key_file: Annotated[str | None, _setting("watermark_key_file")] = None,
+    watermark_algorithm: Annotated[str | None, _setting("watermark_algorithm")] = None,
+    watermark_alpha: Annotated[str | None, _setting("watermark_alpha")] = None,
+    watermark_context_width: Annotated[str | None, _setting("watermark_context_width")] = None,
+    config: Annotated[Path | None, typer.Option(help="The server's YAML settings.")] = None,
+    read_as: Annotated[
+        Literal["auto", "text", "ids"], typer.Option(help="auto takes a file of only numbers for ids.")
+    ] = "auto",
+    encoding: Annotated[str | None, typer.Option(help="The file's, if it is not Unicode.")] = None,
+) -> None:
+    """Look for a watermark in one reply, and print the result as JSON. Loads no model weights."""
+    from sameseed.protocol.checkpoint import open_checkpoint
+    from sameseed.protocol.watermark import Detector
+    from sameseed.protocol.watermark.files import read_reply
+
+    flags = {
+        "model": model,
+        "revision": revision,
+        "watermark_key_file": watermark_key_file,
+        "watermark_algorithm": watermark_algorithm,
+        "watermark_alpha": watermark_alpha,
+        "watermark_context_width": watermark_context_width,
+    }
+    settings = load_settings(config, {name: text for name, text in flags.items() if text is not None})
+    detector = Detector(settings)
+    try:
+        reply = read_reply(
+            sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes(), read_as, encoding
+        )
+        if not isinstance(reply, str):
+            detection = detector.detect(reply)
+        elif model or config or "model" in read_environment():
+            tokenizer = open_checkpoint(settings.model, settings.revision).load_tokenizer()
+            detection = detector.detect_text(reply, tokenizer)
+        else:  # with the default model's tokenizer, another model's mark would be missed in silence
+            raise RequestError("it holds text, so give --model, whose tokenizer is needed")
+    except (OSError, RequestError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise SetupError(f"{'standard input' if file == '-' else repr(file)}: {reason}") from None
+    print(msgspec.json.encode(detection).decode())
