@@ -11,6 +11,7 @@ from typing import Literal
 from torch import Tensor
 
 PAGE_TOKENS = 16
+MAX_HEAD_SIZE = 256
 TOP_LOGPROBS = 20
 NONE = -1
 
@@ -49,7 +50,7 @@ class Attention:
 
     heads: int
     kv_heads: int
-    head_size: int  # even, and at most 256
+    head_size: int  # even, and at most MAX_HEAD_SIZE
     scale: float
     window: int = 0  # a query sees this many keys, its own included; 0 for all
     soft_cap: float = 0.0  # a scaled score s becomes cap * tanh(s / cap); 0 for none
@@ -76,14 +77,13 @@ class Batch:
     token_starts: Tensor  # [sequences + 1]; padding sequences come last and have no tokens
     page_starts: Tensor  # [sequences] where each sequence's pages begin in `pages`
     pages: Tensor  # [any]
-    longest: int  # no sequence has more tokens in this step. It may choose tiles, never arithmetic.
 
 
 @dataclass(frozen=True)
 class Rows:
     """The positions at which a token is chosen, one for each row of logits."""
 
-    sources: Tensor  # [rows] the token of the batch that gave the logits; NONE in padding
+    sources: Tensor  # [rows] the token of the batch that gave the logits, each once; NONE in padding
     slots: Tensor  # [rows]; NONE in padding
     positions: Tensor  # [rows] in the reply, drafts included
     drafts: Tensor  # [rows, any] the uncommitted tokens just before the position, oldest first, then NONE

@@ -1,0 +1,274 @@
+"""Paged attention, as two small matmuls around a running softmax.
+
+A page holds each head's keys as [dimension, token], so that one vector scores 16 keys, and its values
+as [16 dimensions at a time, token, dimension]. Keys are taken in blocks that start at fixed positions,
+and a key that a query cannot see adds exactly nothing. So a query gets the same bits in any company.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from numba import float32
+
+from sameseed.kernels.cpu.elementary import capped, exp
+from sameseed.kernels.cpu.launch import Floats, FloatTable, Integers
+from sameseed.kernels.cpu.memory import load, load_first, prefetch, present, store, store_first
+from sameseed.kernels.cpu.rowwise import NormFields, normalize
+from sameseed.kernels.cpu.tiles import TILE_ROWS, add_product, any_height, next_height
+from sameseed.kernels.cpu.vectors import (
+    LANES,
+    at_least,
+    fma,
+    full,
+    greatest,
+    inline,
+    lane,
+    lane_numbers,
+    total,
+    where,
+)
+from sameseed.kernels.operands import MAX_HEAD_SIZE, NONE, PAGE_TOKENS
+
+assert PAGE_TOKENS == LANES
+
+KEY_BLOCK = 256  # part of the arithmetic
+_NO_SCORE = -3e38  # finite, so that subtracting it from itself gives 0
+
+# Scratch memory holds one tile's scores, then each query's state at these offsets.
+_SCORES = TILE_ROWS * KEY_BLOCK
+_BEST = 0  # score so far
+_FADE = 1  # what the latest rise of the best score does to older weights
+_WEIGHTS = LANES  # summed in each lane
+_QUERY = _WEIGHTS + LANES
+_SUMS = _QUERY + MAX_HEAD_SIZE  # of weighted values
+_STATE = _SUMS + MAX_HEAD_SIZE
+
+
+def scratch_floats(queries: int) -> int:
+    return _SCORES + queries * _STATE
+
+
+class AttentionFields:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int
+    soft_cap: float
+
+
+class RotationFields:
+    heads: int
+    kv_heads: int
+    head_size: int
+    rotation: FloatTable
+    query_norm: NormFields
+    key_norm: NormFields
+
+
+class BatchFields:
+    positions: Integers
+    token_starts: Integers
+    page_starts: Integers
+    pages: Integers
+
+
+class RotateAndStore(NamedTuple):
+    qkv: FloatTable
+    attention: RotationFields
+    positions: Integers
+    places: Integers
+    keys: FloatTable
+    values: FloatTable
+
+
+def rotate_and_store(a: RotateAndStore, first: int, last: int, _: Floats) -> None:
+    """A task is a token."""
+    heads, kv_heads, size = a.attention.heads, a.attention.kv_heads, a.attention.head_size
+    for token in range(first, last):
+        if a.places[token] == NONE:
+            continue
+        for head in range(heads + kv_heads):
+            x = a.qkv[token] + head * size
+            norm = a.attention.query_norm if head < heads else a.attention.key_norm
+            if present(norm.weight):
+                normalize(x, size, norm, x)
+            if present(a.attention.rotation.data):
+                _rotate(x, size // 2, a.attention.rotation[a.positions[token]])
+        page, offset = divmod(a.places[token], PAGE_TOKENS)
+        for head in range(kv_heads):
+            key = a.qkv[token] + (heads + head) * size
+            value = key + kv_heads * size
+            keys, values = _of_head(a.keys, page, head), _of_head(a.values, page, head)
+            for i in range(size):
+                keys[i * PAGE_TOKENS + offset] = key[i]
+            for i in range(0, size, LANES):
+                store(values + (i * PAGE_TOKENS + offset * LANES), load_first(value + i, size - i))
+
+
+@inline
+def _of_head(cache: Any, page: int, head: int) -> Any:
+    return cache[page] + head * cache.inner_stride
+
+
+@inline
+def _rotate(x: Any, half: int, rotation: Any) -> None:
+    for i in range(0, half, LANES):
+        left = half - i
+        cos, sin = load_first(rotation + i, left), load_first(rotation + (half + i), left)
+        low, high = load_first(x + i, left), load_first(x + (half + i), left)
+        store_first(x + i, low * cos - high * sin, left)
+        store_first(x + (half + i), high * cos + low * sin, left)
+
+
+class Attend(NamedTuple):
+    qkv: FloatTable
+    attention: AttentionFields
+    batch: BatchFields
+    keys: FloatTable
+    values: FloatTable
+    out: FloatTable
+    sequences: int
+    span: int  # a task is one key head for up to this many tokens of one sequence
+    spans: int  # for each key head; some are empty
+
+
+def attend(a: Attend, first: int, last: int, scratch: Floats) -> None:
+    size, group = a.attention.head_size, a.attention.heads // a.attention.kv_heads
+    states = scratch + _SCORES
+    for task in range(first, last):
+        head, span = divmod(task, a.spans)
+        sequence, token, tokens = _locate(a, span)
+        if tokens <= 0:
+            continue
+        for query in range(tokens * group):
+            x = a.qkv[token + query // group] + (head * group + query % group) * size
+            _begin(states + query * _STATE, x, size, a.attention.scale)
+        pages = a.batch.pages + a.batch.page_starts[sequence]
+        _walk(a, pages, head, a.batch.positions[token], tokens * group, group, scratch)
+        for query in range(tokens * group):
+            out = a.out[token + query // group] + (head * group + query % group) * size
+            _end(states + query * _STATE, out, size)
+
+
+@inline
+def _locate(a: Attend, span: int) -> tuple[int, int, int]:
+    """A span's sequence, first token and token count. Sequence s has the spans from start // span + s."""
+    starts, low, high = a.batch.token_starts, 0, a.sequences
+    while high - low > 1:
+        middle = (low + high) // 2
+        if starts[middle] // a.span + middle <= span:
+            low = middle
+        else:
+            high = middle
+    token = starts[low] + (span - starts[low] // a.span - low) * a.span
+    return low, token, min(a.span, starts[low + 1] - token)
+
+
+@inline
+def _begin(state: Any, query: Any, size: int, scale: float) -> None:
+    state[_BEST] = _NO_SCORE
+    store(state + _WEIGHTS, full(0, float32))
+    for i in range(0, size, LANES):
+        store(state + (_QUERY + i), load_first(query + i, size - i) * scale)
+        store(state + (_SUMS + i), full(0, float32))
+
+
+@inline
+def _end(state: Any, out: Any, size: int) -> None:
+    weight = total(load(state + _WEIGHTS))
+    for i in range(0, size, LANES):
+        store_first(out + i, load(state + (_SUMS + i)) / weight, size - i)
+
+
+@inline
+def _oldest_key(position: int, window: int) -> int:
+    return max(0, position - window + 1) if window else 0
+
+
+@inline
+def _walk(a: Attend, pages: Any, head: int, position: int, queries: int, group: int, scratch: Any) -> None:
+    window, size = a.attention.window, a.attention.head_size
+    first_block = _oldest_key(position, window) // KEY_BLOCK * KEY_BLOCK
+    for block in range(first_block, position + queries // group, KEY_BLOCK):
+        scores = scratch + -block  # so that a key's position indexes it
+        query = 0
+        while query < queries:
+            height = next_height(queries - query)
+            states = scratch + (_SCORES + query * _STATE)
+            start = max(block, _oldest_key(position + query // group, window)) // PAGE_TOKENS * PAGE_TOKENS
+            end = min(block + KEY_BLOCK, position + (query + height - 1) // group + 1)
+            if start < end:
+                _score(height, states, size, a.keys, a.values, pages, head, start, end, scores)
+                for row in range(height):
+                    own = position + (query + row) // group
+                    state, weights = states + row * _STATE, scores + row * KEY_BLOCK
+                    _weigh(state, weights, start, end, _oldest_key(own, window), own, a.attention.soft_cap)
+                _gather(height, states, size, a.values, pages, head, start, end, scores)
+            query += height
+
+
+@any_height
+def _score(
+    zeros: Any,
+    states: Any,
+    size: int,
+    keys: Any,
+    values: Any,
+    pages: Any,
+    head: int,
+    start: int,
+    end: int,
+    scores: Any,
+) -> None:
+    for key in range(start, end, PAGE_TOKENS):
+        page = pages[key // PAGE_TOKENS]
+        panel = _of_head(keys, page, head)
+        # Pages lie anywhere, so the processor cannot guess what is read next.
+        next_panel = _of_head(keys, pages[min(key + PAGE_TOKENS, end - 1) // PAGE_TOKENS], head)
+        its_values = _of_head(values, page, head)
+        tile = zeros
+        for i in range(size):
+            prefetch(next_panel + i * LANES)
+            prefetch(its_values + i * LANES)
+            tile = add_product(tile, states + (_QUERY + i), _STATE, load(panel + i * LANES))
+        for row in range(len(tile)):
+            store(scores + (row * KEY_BLOCK + key), tile[row])
+
+
+@inline
+def _weigh(state: Any, scores: Any, start: int, end: int, oldest: int, newest: int, soft_cap: float) -> None:
+    """Turn a query's scores into weights, relative to its best score so far."""
+    best = full(state[_BEST], float32)
+    for key in range(start, end, LANES):
+        score = capped(load(scores + key), soft_cap) if soft_cap else load(scores + key)
+        if key < oldest or key + LANES > newest:
+            positions = lane_numbers() + key
+            score = where((positions >= oldest) & (positions <= newest), score, -math.inf)
+        store(scores + key, score)
+        best = at_least(best, score)
+    new_best = greatest(best)
+    weights = full(0, float32)
+    for key in range(start, end, LANES):
+        weight = exp(load(scores + key) - new_best)
+        store(scores + key, weight)
+        weights = weights + weight
+    fade = exp(full(state[_BEST] - new_best, float32))
+    store(state + _WEIGHTS, fma(load(state + _WEIGHTS), fade, weights))
+    state[_BEST], state[_FADE] = new_best, lane(fade, 0)
+
+
+@any_height
+def _gather(
+    zeros: Any, states: Any, size: int, values: Any, pages: Any, head: int, start: int, end: int, weights: Any
+) -> None:
+    for i in range(0, size, LANES):
+        tile = zeros
+        for key in range(start, end, PAGE_TOKENS):
+            panel = _of_head(values, pages[key // PAGE_TOKENS], head) + i * PAGE_TOKENS
+            # Not past `end`: the rest of the page is stale, and zero times NaN is NaN.
+            for offset in range(min(PAGE_TOKENS, end - key)):
+                tile = add_product(tile, weights + (key + offset), KEY_BLOCK, load(panel + offset * LANES))
+        for row in range(len(tile)):
+            state = states + row * _STATE
+            store(state + (_SUMS + i), fma(load(state + (_SUMS + i)), state[_FADE], tile[row]))
