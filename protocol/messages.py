@@ -14,7 +14,7 @@ class PackedBias(Struct, frozen=True):
     digest: bytes
     bans: bytes  # little-endian bitmask, padded to whole 32-bit words: bit t bans token t
     ids: bytes  # int32, ascending; none is banned
-    values: bytes  # float32, one for each id; none is zero
+    values: bytes  # float32, one for each id
 
 
 class Sampling(Struct, frozen=True, kw_only=True):

@@ -1,0 +1,94 @@
+"""Continuous batching: requests in, token ids out."""
+
+from dataclasses import asdict
+
+from sameseed.kernels.operands import Watermark
+from sameseed.protocol.errors import RequestError
+from sameseed.protocol.messages import MAX_TOP_LOGPROBS, EngineStats, Output, Request
+from sameseed.protocol.vocabulary import Vocabulary
+from sameseed.workers.model.decoder import Decoder
+from sameseed.workers.pages import Pages
+from sameseed.workers.rules import Rules
+from sameseed.workers.runner import Runner
+from sameseed.workers.scheduler import Scheduler
+from sameseed.workers.sequence import Sequence
+from sameseed.workers.sizes import Sizes
+from sameseed.workers.slots import Slots
+
+
+class Engine:
+    """`prepare` may be called from any thread, and the rest from one."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        vocabulary: Vocabulary,
+        sizes: Sizes,
+        watermark: Watermark | None = None,
+        fingerprint: str = "",
+    ) -> None:
+        self.decoder, self.vocabulary, self.sizes, self.watermark = decoder, vocabulary, sizes, watermark
+        self.fingerprint = fingerprint
+        slots = Slots(sizes.slots, sizes.context, vocabulary.size, decoder.kernels.device)
+        self.scheduler = Scheduler(sizes, slots, Pages(sizes.pages, sizes.prefix_cache))
+        self.runner = Runner(decoder, sizes, slots.tables, watermark)
+
+    @property
+    def context_length(self) -> int:
+        return self.sizes.context
+
+    @property
+    def idle(self) -> bool:
+        return self.scheduler.idle
+
+    def prepare(self, request: Request) -> Sequence:
+        """All of a request's set-up that may be slow or fail."""
+        self._check_bounds(request)
+        return Sequence(request, Rules(request, self.vocabulary))
+
+    def submit(self, sequence: Sequence) -> None:
+        self.scheduler.submit(sequence)
+
+    def cancel(self, request_id: str) -> None:
+        self.scheduler.cancel(request_id)
+
+    def step(self) -> list[Output]:
+        plan = self.scheduler.schedule()
+        return self.scheduler.commit(plan, self.runner(plan.works))
+
+    def complete(self, requests: list[Request]) -> list[Output]:
+        """Run requests to their end on an idle engine, and give each one's whole output."""
+        for sequence in [self.prepare(request) for request in requests]:
+            self.submit(sequence)
+        whole: dict[str, Output] = {}
+        while not self.idle:
+            for output in self.step():
+                if whole.setdefault(output.id, output) is not output:
+                    whole[output.id].extend(output)
+        return [whole[request.id] for request in requests]
+
+    def stats(self) -> EngineStats:
+        slots, pages = self.scheduler.slots, self.scheduler.pages.pool
+        return EngineStats(
+            waiting=len(self.scheduler.waiting),
+            slots_used=slots.pool.used,
+            slots=slots.pool.size,
+            pages_used=pages.used,
+            pages=pages.size,
+            bias_rows_used=slots.bias_rows.used,
+            **asdict(self.scheduler.totals),
+        )
+
+    def _check_bounds(self, request: Request) -> None:
+        """Kernels do not check their indexes, so this does not rely on the caller having done so."""
+        prompt, size, context = request.prompt, self.vocabulary.size, self.sizes.context
+        if not prompt or min(prompt) < 0 or max(prompt) >= size:
+            raise RequestError(f"the prompt must be one or more ids from 0 to {size - 1}", "prompt")
+        length = len(prompt) + max(len(request.reply), request.max_tokens)
+        if length > context:
+            raise RequestError(
+                f"prompt and reply come to {length} tokens, and the context holds {context}", "prompt"
+            )
+        most = min(MAX_TOP_LOGPROBS, size)
+        if not all(0 <= (count or 0) <= most for count in (request.logprobs, request.prompt_logprobs)):
+            raise RequestError(f"logprobs can list from 0 to {most} alternatives", "logprobs")

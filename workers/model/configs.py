@@ -1,0 +1,167 @@
+"""From a checkpoint's config to its spec. transformers knows each family's defaults and RoPE frequencies."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from sameseed.kernels.operands import MAX_HEAD_SIZE, Activation
+from sameseed.protocol.checkpoint import Checkpoint
+from sameseed.protocol.errors import SetupError
+from sameseed.workers.families import check_supported
+from sameseed.workers.model.spec import LayerSpec, ModelSpec, Rope
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+_FIXED_ROPES = ("llama3", "linear", "yarn")  # the others change with the length, and so with the chunking
+
+
+def spec_of(checkpoint: Checkpoint) -> ModelSpec:
+    from transformers import AutoConfig
+
+    check_supported(checkpoint.config)
+    try:
+        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False).get_text_config()
+    except Exception as error:  # its validators raise many kinds
+        raise SetupError(
+            f"the config of {checkpoint.name!r} is invalid: {' '.join(str(error).split())}"
+        ) from error
+    spec = _BUILDERS[config.model_type](config)
+    if spec.head_size > MAX_HEAD_SIZE or spec.head_size % 2:
+        raise SetupError(f"the head size is {spec.head_size}; it must be even and at most {MAX_HEAD_SIZE}")
+    if spec.heads % spec.kv_heads:
+        raise SetupError(f"{spec.heads} query heads cannot share {spec.kv_heads} key heads evenly")
+    return spec
+
+
+def _llama(config: Any) -> ModelSpec:
+    bias = config.attention_bias
+    return replace(_common(config, config.hidden_act), qkv_bias=bias, out_bias=bias, mlp_bias=config.mlp_bias)
+
+
+def _mistral(config: Any) -> ModelSpec:
+    spec = _common(config, config.hidden_act)
+    return replace(
+        spec, layers=tuple(replace(layer, window=config.sliding_window or 0) for layer in spec.layers)
+    )
+
+
+def _qwen2(config: Any) -> ModelSpec:
+    return replace(_common(config, config.hidden_act), qkv_bias=True)
+
+
+def _qwen3(config: Any) -> ModelSpec:
+    bias = config.attention_bias
+    return replace(_common(config, config.hidden_act), qkv_bias=bias, out_bias=bias, head_norms=True)
+
+
+def _gemma2(config: Any) -> ModelSpec:
+    if getattr(config, "use_bidirectional_attention", None):
+        raise SetupError("a model with use_bidirectional_attention cannot generate")
+    return replace(
+        _common(config, config.hidden_activation),
+        qkv_bias=config.attention_bias,
+        out_bias=config.attention_bias,
+        post_norms=True,
+        norm_offset=1.0,
+        embedding_scale=config.hidden_size**0.5,
+        attention_scale=config.query_pre_attn_scalar**-0.5,
+        attention_cap=config.attn_logit_softcapping or 0.0,
+        logit_cap=config.final_logit_softcapping or 0.0,
+    )
+
+
+def _gemma3(config: Any) -> ModelSpec:
+    return replace(_gemma2(config), head_norms=True)
+
+
+def _gpt2(config: Any) -> ModelSpec:
+    for name in ("scale_attn_by_inverse_layer_idx", "add_cross_attention"):
+        if getattr(config, name):
+            raise SetupError(f"GPT-2 with {name} is not supported")
+    head_size = config.n_embd // config.n_head
+    return ModelSpec(
+        style="gpt2",
+        logits=config.vocab_size,
+        width=config.n_embd,
+        mlp_width=config.n_inner or 4 * config.n_embd,
+        heads=config.n_head,
+        kv_heads=config.n_head,
+        head_size=head_size,
+        layers=(LayerSpec(),) * config.n_layer,
+        norm_eps=config.layer_norm_epsilon,
+        attention_scale=head_size**-0.5 if config.scale_attn_weights else 1.0,
+        activation=_activation(config.activation_function),
+        tied=config.tie_word_embeddings,
+        learned_positions=config.n_positions,
+        qkv_bias=True,
+        out_bias=True,
+        mlp_bias=True,
+    )
+
+
+_BUILDERS = {
+    "llama": _llama,
+    "mistral": _mistral,
+    "qwen2": _qwen2,
+    "qwen3": _qwen3,
+    "gemma2": _gemma2,
+    "gemma3_text": _gemma3,
+    "gpt2": _gpt2,
+}
+
+
+def _common(config: Any, activation: str) -> ModelSpec:
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    layers = {
+        kind: LayerSpec(
+            _rope(config, kind, head_size), config.sliding_window if kind == "sliding_attention" else 0
+        )
+        for kind in set(kinds)
+    }
+    return ModelSpec(
+        logits=config.vocab_size,
+        width=config.hidden_size,
+        mlp_width=config.intermediate_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_size=head_size,
+        layers=tuple(layers[kind] for kind in kinds),
+        norm_eps=config.rms_norm_eps,
+        attention_scale=head_size**-0.5,
+        activation=_activation(activation),
+        tied=config.tie_word_embeddings,
+    )
+
+
+def _activation(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise SetupError(f"the activation {name!r} is not supported")
+    return _ACTIVATIONS[name]
+
+
+def _rope(config: Any, layer_type: str, head_size: int) -> Rope:
+    own_type = layer_type if layer_type in config.rope_parameters else None
+    parameters = config.rope_parameters[own_type] if own_type else config.rope_parameters
+    kind = parameters["rope_type"]
+    if parameters.get("partial_rotary_factor", 1) != 1:
+        raise SetupError("RoPE with a partial_rotary_factor is not supported")
+    if kind == "default":
+        return plain_rope(parameters["rope_theta"], head_size)
+    if kind not in _FIXED_ROPES:
+        raise SetupError(
+            f"RoPE of type {kind!r} is not supported; these are: default, {', '.join(_FIXED_ROPES)}"
+        )
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=own_type)
+    return Rope(tuple(frequencies.tolist()), scale)
+
+
+def plain_rope(base: float, head_size: int) -> Rope:
+    return Rope(tuple((1.0 / base ** (torch.arange(0, head_size, 2).float() / head_size)).tolist()))

@@ -1,0 +1,123 @@
+"""Builds a decoder from a spec and named tensors."""
+
+import torch
+from torch import Tensor
+
+from sameseed.kernels.interface import Kernels
+from sameseed.kernels.operands import Attention, Matrix, Norm
+from sameseed.workers.model.decoder import Decoder, Layer
+from sameseed.workers.model.spec import LayerSpec, ModelSpec, Rope
+from sameseed.workers.model.weights import Weights
+
+
+def load_decoder(
+    spec: ModelSpec, weights: Weights, kernels: Kernels, context: int, dtype: torch.dtype | None = None
+) -> Decoder:
+    """`context` is the number of positions to prepare, and `dtype` overrides that of the matrices."""
+    loader = _Loader(spec, weights, kernels, context, dtype or weights.dtype)
+    return loader.gpt2() if spec.style == "gpt2" else loader.llama()
+
+
+class _Loader:
+    def __init__(
+        self, spec: ModelSpec, weights: Weights, kernels: Kernels, context: int, dtype: torch.dtype
+    ) -> None:
+        self.spec, self.weights, self.kernels, self.dtype = spec, weights, kernels, dtype
+        ropes = {layer.rope for layer in spec.layers}
+        self.rotations = {rope: rope and _rotation(rope, context).to(kernels.device) for rope in ropes}
+
+    def llama(self) -> Decoder:
+        embedding, head = self.embedding_and_head("embed_tokens")
+        layers = [self.llama_layer(f"layers.{index}", layer) for index, layer in enumerate(self.spec.layers)]
+        return Decoder(self.spec, self.kernels, self.dtype, embedding, None, layers, self.norm("norm"), head)
+
+    def llama_layer(self, name: str, layer: LayerSpec) -> Layer:
+        spec, attention, mlp = self.spec, f"{name}.self_attn", f"{name}.mlp"
+        queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+        qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
+        up = {f"{mlp}.gate_proj": spec.mlp_width, f"{mlp}.up_proj": spec.mlp_width}
+        after_attention = self.norm(f"{name}.post_attention_layernorm")
+        return Layer(
+            attention_norm=self.norm(f"{name}.input_layernorm"),
+            qkv=self.linear(qkv, spec.width, spec.qkv_bias),
+            attention=self.attention(attention, layer),
+            out=self.linear({f"{attention}.o_proj": spec.width}, queries, spec.out_bias),
+            out_norm=after_attention if spec.post_norms else None,
+            mlp_norm=self.norm(f"{name}.pre_feedforward_layernorm") if spec.post_norms else after_attention,
+            up=self.linear(up, spec.width, spec.mlp_bias),
+            down=self.linear({f"{mlp}.down_proj": spec.width}, spec.mlp_width, spec.mlp_bias),
+            down_norm=self.norm(f"{name}.post_feedforward_layernorm") if spec.post_norms else None,
+        )
+
+    def gpt2(self) -> Decoder:
+        embedding, head = self.embedding_and_head("wte")
+        positions = self.pack(self.weights.take("wpe.weight", self.spec.learned_positions, self.spec.width))
+        layers = [self.gpt2_layer(f"h.{index}", layer) for index, layer in enumerate(self.spec.layers)]
+        return Decoder(
+            self.spec, self.kernels, self.dtype, embedding, positions, layers, self.norm("ln_f"), head
+        )
+
+    def gpt2_layer(self, name: str, layer: LayerSpec) -> Layer:
+        spec = self.spec
+        return Layer(
+            attention_norm=self.norm(f"{name}.ln_1"),
+            qkv=self.transposed(f"{name}.attn.c_attn", spec.qkv_width, spec.width),
+            attention=self.attention(f"{name}.attn", layer),
+            out=self.transposed(f"{name}.attn.c_proj", spec.width, spec.width),
+            mlp_norm=self.norm(f"{name}.ln_2"),
+            up=self.transposed(f"{name}.mlp.c_fc", spec.mlp_width, spec.width),
+            down=self.transposed(f"{name}.mlp.c_proj", spec.width, spec.mlp_width),
+        )
+
+    def embedding_and_head(self, name: str) -> tuple[Matrix, Matrix]:
+        shape = self.spec.logits, self.spec.width
+        table = self.weights.take(f"{name}.weight", *shape)
+        embedding = self.pack(table)
+        if self.spec.tied and not self.weights.holds("lm_head.weight"):
+            return embedding, embedding
+        head = self.weights.take("lm_head.weight", *shape)  # some tied checkpoints store both
+        return embedding, embedding if torch.equal(head, table) else self.pack(head)
+
+    def attention(self, name: str, layer: LayerSpec) -> Attention:
+        spec = self.spec
+        return Attention(
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_size=spec.head_size,
+            scale=spec.attention_scale,
+            window=layer.window,
+            soft_cap=spec.attention_cap,
+            rotation=self.rotations[layer.rope],
+            query_norm=self.norm(f"{name}.q_norm", spec.head_size) if spec.head_norms else None,
+            key_norm=self.norm(f"{name}.k_norm", spec.head_size) if spec.head_norms else None,
+        )
+
+    def norm(self, name: str, width: int | None = None) -> Norm:
+        width = width or self.spec.width
+        bias = self.vector(f"{name}.bias", width) if self.spec.style == "gpt2" else None
+        return Norm(self.vector(f"{name}.weight", width) + self.spec.norm_offset, self.spec.norm_eps, bias)
+
+    def linear(self, parts: dict[str, int], inputs: int, biased: bool) -> Matrix:
+        """Layers that read the same input become one matrix."""
+        matrices = [self.weights.take(f"{name}.weight", outputs, inputs) for name, outputs in parts.items()]
+        biases = [self.vector(f"{name}.bias", outputs) for name, outputs in parts.items() if biased]
+        return self.pack(
+            torch.cat(matrices) if len(parts) > 1 else matrices[0], torch.cat(biases) if biased else None
+        )
+
+    def transposed(self, name: str, outputs: int, inputs: int) -> Matrix:
+        return self.pack(
+            self.weights.take(f"{name}.weight", inputs, outputs).T, self.vector(f"{name}.bias", outputs)
+        )
+
+    def vector(self, name: str, width: int) -> Tensor:
+        return self.weights.take(name, width).to(self.kernels.device, torch.float32, copy=True)
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        return self.kernels.pack(weight.to(self.dtype), bias)
+
+
+def _rotation(rope: Rope, context: int) -> Tensor:
+    # The angles are rounded to float32 as in training. Their cosines in float64 round alike on any machine.
+    angles = torch.outer(torch.arange(context).float(), torch.tensor(rope.frequencies)).double()
+    return (torch.cat([angles.cos(), angles.sin()], dim=1) * rope.scale).float()

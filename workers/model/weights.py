@@ -1,0 +1,95 @@
+"""Where a model's tensors come from."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import reduce
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from sameseed.protocol.errors import SetupError
+
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_PREFIX = re.compile(r"^(model\.|transformer\.|language_model\.)+")
+# Buffers that older checkpoints saved, and the image half of a multimodal model.
+_UNUSED = re.compile(r"\.attn\.(masked_)?bias$|rotary_emb\.inv_freq$|^(vision_tower|multi_modal_projector)\.")
+
+
+class Weights(Protocol):
+    dtype: torch.dtype  # of the matrices
+
+    def take(self, name: str, *shape: int) -> Tensor: ...
+
+    def holds(self, name: str) -> bool: ...
+
+
+class WeightFiles:
+    """Safetensors files. Names lose the prefixes that only say which class saved them."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self._left: dict[str, tuple[Path, str]] = {}
+        dtypes = set()
+        for path in files:
+            with _opened(path) as file:
+                for stored in file.keys():  # noqa: SIM118 (not a dict)
+                    name, part = _PREFIX.sub("", stored), file.get_slice(stored)
+                    if _UNUSED.search(name):
+                        continue
+                    if part.get_dtype() not in _DTYPES:
+                        raise SetupError(f"the weight {stored} has the unsupported type {part.get_dtype()}")
+                    if len(part.get_shape()) == 2:
+                        dtypes.add(_DTYPES[part.get_dtype()])
+                    self._left[name] = (path, stored)
+        self.dtype = reduce(torch.promote_types, dtypes) if dtypes else torch.float32
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if name not in self._left:
+            raise SetupError(f"the model's weights lack {name}")
+        path, stored = self._left.pop(name)
+        # A mapping for each tensor, so that the file's pages leave memory as the packed copy grows.
+        with _opened(path) as file:
+            tensor: Tensor = file.get_tensor(stored)
+        if tensor.shape != shape:
+            raise SetupError(
+                f"the weight {stored} has the shape {tuple(tensor.shape)}; the config says {shape}"
+            )
+        return tensor
+
+    def holds(self, name: str) -> bool:
+        return name in self._left
+
+    def check_all_taken(self) -> None:
+        if self._left:
+            raise SetupError(
+                f"the config has no place for {len(self._left)} weights, such as {min(self._left)}"
+            )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from error
+
+
+class RandomWeights:
+    """Weights of any shape, for checks and benchmarks. They keep activations near unit size."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device | str = "cpu", seed: int = 0) -> None:
+        self.dtype = dtype
+        self._generator = torch.Generator(device).manual_seed(seed)
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        noise = torch.randn(shape, generator=self._generator, device=self._generator.device)
+        if len(shape) == 2:
+            return (noise / shape[1] ** 0.5).to(self.dtype)
+        return noise / 10 + name.endswith("weight")
+
+    def holds(self, name: str) -> bool:
+        return False

@@ -1,0 +1,57 @@
+"""Numbered places that sequences share: KV pages, and rows of the bias table."""
+
+from collections import OrderedDict
+
+
+class Pool:
+    """Counts each place's holders. A named place can be found again until its room is needed."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = [0] * size
+        self._blank = list(reversed(range(size)))
+        self._spare: OrderedDict[int, None] = OrderedDict()  # named but not held, least recently used first
+        self._by_name: dict[bytes, int] = {}
+        self._names: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._spare)
+
+    @property
+    def used(self) -> int:
+        return self.size - self.free
+
+    def find(self, name: bytes) -> int | None:
+        return self._by_name.get(name)
+
+    def is_held(self, place: int) -> bool:
+        return self._holders[place] > 0
+
+    def take(self) -> int:
+        """Hold a place whose content may be overwritten."""
+        if self._blank:
+            place = self._blank.pop()
+        else:
+            place, _ = self._spare.popitem(last=False)
+            del self._by_name[self._names.pop(place)]
+        self._holders[place] = 1
+        return place
+
+    def share(self, place: int) -> None:
+        self._spare.pop(place, None)
+        self._holders[place] += 1
+
+    def name(self, place: int, name: bytes) -> None:
+        """Promise that the content is final. The first place to get a name keeps it."""
+        if self._by_name.setdefault(name, place) == place:
+            self._names[place] = name
+
+    def release(self, place: int) -> None:
+        self._holders[place] -= 1
+        if self._holders[place]:
+            return
+        if place in self._names:
+            self._spare[place] = None
+        else:
+            self._blank.append(place)

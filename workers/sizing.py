@@ -1,0 +1,70 @@
+"""Fills in the sizes that the settings leave open, from the model and the hardware."""
+
+from dataclasses import replace
+
+import torch
+
+from sameseed.kernels.operands import PAGE_TOKENS
+from sameseed.protocol.errors import SetupError
+from sameseed.protocol.settings import Settings
+from sameseed.workers import machine
+from sameseed.workers.model.decoder import Decoder
+from sameseed.workers.pages import pages_for
+from sameseed.workers.sizes import Sizes, default_slots, default_step_tokens
+
+_GIB = 1 << 30
+_GPU_RESERVE = 1.5 * _GIB  # for graphs, kernels' scratch memory and the allocator's waste
+_CPU_KV_SHARE = 0.1  # of the memory, which other programs need too
+
+
+def choose_sizes(settings: Settings, decoder: Decoder, context: int) -> Sizes:
+    device = decoder.kernels.device.type
+    sizes = Sizes(
+        context=context,
+        slots=settings.max_slots or default_slots(device),
+        pages=0,
+        step_tokens=settings.step_tokens or default_step_tokens(device),
+        prefix_cache=settings.prefix_cache,
+        speculate=settings.speculate,
+        cheap_tokens=128 if device == "cuda" else max(8, settings.speculate + 1),
+    )
+    # A CPU pays for every padded row.
+    graphs = buckets(sizes.rows, widest_gap=16 if device == "cuda" else 1)
+    return replace(sizes, graphs=graphs, pages=_pages(settings.kv_cache_tokens, decoder, sizes))
+
+
+def buckets(limit: int, widest_gap: int = 16) -> tuple[int, ...]:
+    """1, 2, 4 and so on, in steps of at most `widest_gap`, and lastly `limit`."""
+    sizes = [1]
+    while sizes[-1] < limit:
+        sizes.append(min(limit, sizes[-1] + min(sizes[-1], widest_gap)))
+    return tuple(sizes)
+
+
+def _pages(wanted_tokens: int | None, decoder: Decoder, sizes: Sizes) -> int:
+    spec, on_gpu = decoder.spec, decoder.kernels.device.type == "cuda"
+    token_bytes = 2 * len(spec.layers) * spec.kv_heads * spec.head_size * decoder.activation_dtype.itemsize
+    room = _free_gpu_bytes(decoder, sizes) if on_gpu else machine.memory_bytes() - decoder.weight_bytes
+    fitting = max(0, int(room // (token_bytes * PAGE_TOKENS)))
+    needed = pages_for(wanted_tokens or sizes.context)
+    if needed > fitting:
+        raise SetupError(
+            f"a KV cache of {wanted_tokens or sizes.context} tokens takes"
+            f" {needed * PAGE_TOKENS * token_bytes / _GIB:.1f} GiB, and there is room for {fitting * PAGE_TOKENS}"
+            f" tokens: lower {'kv_cache_tokens' if wanted_tokens else 'max_model_len'}"
+        )
+    if wanted_tokens:
+        return needed
+    if on_gpu:
+        return min(fitting, 2**31 // PAGE_TOKENS - 1)  # a token's place is an int32
+    return max(needed, min(int(fitting * _CPU_KV_SHARE), needed * sizes.slots))
+
+
+def _free_gpu_bytes(decoder: Decoder, sizes: Sizes) -> float:
+    torch.cuda.empty_cache()
+    free, _ = torch.cuda.mem_get_info(decoder.kernels.device)
+    spec = decoder.spec
+    tables = (2 * sizes.slots + 2 * sizes.rows) * spec.logits + sizes.slots * sizes.context
+    activations = sizes.step_tokens * (3 * spec.width + 2 * spec.qkv_width + spec.up_width + spec.mlp_width)
+    attention_scratch = sizes.step_tokens * 8 * spec.heads * spec.head_size
+    return free - 4 * (tables + activations + attention_scratch) - _GPU_RESERVE

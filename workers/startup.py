@@ -1,0 +1,98 @@
+"""From settings and a checkpoint to an engine that is ready for requests."""
+
+from collections.abc import Callable
+
+import torch
+
+from sameseed.kernels.interface import Kernels
+from sameseed.kernels.operands import Watermark
+from sameseed.protocol.checkpoint import Checkpoint
+from sameseed.protocol.errors import SetupError
+from sameseed.protocol.fingerprint import fingerprint
+from sameseed.protocol.settings import Settings
+from sameseed.protocol.vocabulary import Vocabulary
+from sameseed.protocol.watermark import read_keys
+from sameseed.workers import machine
+from sameseed.workers.engine import Engine
+from sameseed.workers.model.configs import spec_of
+from sameseed.workers.model.decoder import Decoder
+from sameseed.workers.model.loader import load_decoder
+from sameseed.workers.model.weights import WeightFiles
+from sameseed.workers.sizing import choose_sizes
+
+
+def load_engine(
+    settings: Settings, checkpoint: Checkpoint, progress: Callable[[str], None] = lambda _: None
+) -> Engine:
+    context = checkpoint.context_length(settings.max_model_len)
+    if settings.kv_cache_tokens is not None and settings.kv_cache_tokens < context:
+        raise SetupError(
+            f"kv_cache_tokens is {settings.kv_cache_tokens}, below the max_model_len of {context}"
+        )
+    kernels, watermark = choose_kernels(settings), watermark_of(settings)
+
+    progress("loading the weights")
+    vocabulary = Vocabulary.of(checkpoint)
+    decoder = _load(settings, checkpoint, kernels, context)
+    arithmetic = (kernels.device.type, kernels.arithmetic, str(decoder.dtype), repr(decoder.spec))
+    sizes = choose_sizes(settings, decoder, context)
+    engine = Engine(decoder, vocabulary, sizes, watermark, fingerprint(settings, checkpoint, arithmetic))
+
+    progress("compiling the kernels")
+    engine.runner.warm_up()
+    return engine
+
+
+def choose_kernels(settings: Settings) -> Kernels:
+    gpu_wanted = settings.device != "cpu" and settings.kernels != "numba"
+    device = "cuda" if gpu_wanted and torch.cuda.is_available() else "cpu"
+    if settings.device == "cuda" and device != "cuda":
+        cause = "the numba kernels run on the CPU" if settings.kernels == "numba" else "torch finds no GPU"
+        raise SetupError(f"device is cuda, but {cause}")
+    if device == "cpu" and settings.kernels != "triton":
+        from sameseed.kernels.cpu import NumbaKernels
+
+        return NumbaKernels(settings.threads or machine.cores())
+    if settings.threads is not None:
+        raise SetupError("threads is a setting of the numba kernels, and the triton kernels are in use")
+    return _triton_kernels(device)
+
+
+def _triton_kernels(device: str) -> Kernels:
+    try:
+        from sameseed.kernels.gpu import TritonKernels
+    except ImportError as error:
+        raise SetupError("the triton kernels need Triton, which is not installed") from error
+    try:
+        return TritonKernels(device)
+    except ValueError as error:
+        raise SetupError(str(error)) from error
+
+
+def watermark_of(settings: Settings) -> Watermark | None:
+    keys = read_keys(settings)
+    if not keys:
+        return None
+    search_prompt = settings.watermark_dedup == "all"
+    no_limit = 2**31 - 1
+    return Watermark(
+        keys=(keys[0], keys[-1]),
+        second_key_below=round(settings.watermark_alpha * 2**32) if len(keys) == 2 else 0,
+        width=settings.watermark_context_width,
+        pad=settings.watermark_short_context == "pad" and not search_prompt,
+        history=0
+        if settings.watermark_dedup == "none"
+        else min(settings.watermark_history or no_limit, no_limit),
+        search_prompt=search_prompt,
+    )
+
+
+def _load(settings: Settings, checkpoint: Checkpoint, kernels: Kernels, context: int) -> Decoder:
+    spec, weights = spec_of(checkpoint), WeightFiles(checkpoint.weight_files())
+    dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    try:
+        decoder = load_decoder(spec, weights, kernels, context, dtype)
+    except torch.OutOfMemoryError as error:
+        raise SetupError(f"the weights of {checkpoint.name!r} do not fit in the GPU's memory") from error
+    weights.check_all_taken()
+    return decoder
