@@ -83,6 +83,7 @@ TABLE = {
     "chat_template": Refused("the template is a server setting"),
     "prediction": Refused("drafts come from the prompt, with the server setting speculate"),
     "repetition_detection": Refused("use penalties and max_tokens"),
+    "prompt": Refused("this route has no stored prompts, and takes its text in another field"),
     "stop_regex": Refused("use stop"),
 }
 

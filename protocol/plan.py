@@ -146,6 +146,7 @@ def _reasoning(
             raise RequestError("reasoning_effort needs a model that reasons.", "reasoning_effort")
         return None
     share = model.settings.reasoning_share
+    budget: int | None
     if effort == "none":
         budget = 0  # for the templates that open the reasoning whatever they are told
     elif asked is not None:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw, Struct, field
 
 from sameseed.protocol.chat.conversation import Conversation
 from sameseed.protocol.messages import MAX_TOP_LOGPROBS
@@ -61,7 +61,7 @@ class Options(Struct, frozen=True, kw_only=True):
     presence_penalty: Penalty = 0.0
     watermarking: bool | None = None
 
-    logit_bias: Raw = Raw()  # left unparsed: a long list is recognised by its bytes
+    logit_bias: Raw = field(default_factory=Raw)  # unparsed: a long list is recognised by its bytes
     logit_bias_preset: str | None = None
     ban_scripts: Annotated[list[str], Meta(max_length=256)] = []
     allowed_token_ids: TokenIds | None = None

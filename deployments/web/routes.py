@@ -25,13 +25,13 @@ _SUMMARIES = {
     "/v1/chat/completions": "OpenAI's chat completions",
     "/v1/completions": "OpenAI's text completions",
     "/v1/responses": "OpenAI's Responses API, without state",
-    "/generate": "SGLang's generation; settings may also be inside sampling_params",
+    "/generate": "SGLang's generation",
 }
 
 
 def all_routes(service: Service) -> Routes:
     generating: Routes = [
-        (Operation("POST", path, _SUMMARIES[path], dialect.parts), partial(_generate, service, dialect))
+        (Operation.generating(path, _SUMMARIES[path], dialect), partial(_generate, service, dialect))
         for path, dialect in DIALECTS.items()
     ]
     return (
@@ -113,15 +113,15 @@ def _triton_routes(service: Service) -> Routes:
     async def metadata(request: Request) -> Response:
         return json_response(triton.model_metadata(name_in(request)))
 
-    model, parts = "/v2/models/{name}", triton.Triton.parts
+    model = "/v2/models/{name}"
     return [
         (Operation("GET", "/v2", "Triton's server metadata"), constant(triton.server_metadata())),
         (
-            Operation("POST", f"{model}/generate", "Triton's generation", parts),
+            Operation.generating(f"{model}/generate", "Triton's generation", triton.Triton),
             partial(generate, stream=False),
         ),
         (
-            Operation("POST", f"{model}/generate_stream", "The same, streamed", parts),
+            Operation.generating(f"{model}/generate_stream", "The same, streamed", triton.Triton),
             partial(generate, stream=True),
         ),
         (Operation("GET", f"{model}/ready", "Triton's model readiness"), ready),

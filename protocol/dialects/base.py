@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
@@ -10,7 +11,7 @@ from sameseed.protocol.answer import Answer, Choice, Piece
 from sameseed.protocol.errors import RequestError
 from sameseed.protocol.fields import Fields
 from sameseed.protocol.model import ServedModel
-from sameseed.protocol.query import Options, Prompt, Query
+from sameseed.protocol.query import ALIASES, Options, Prompt, Query
 from sameseed.protocol.wire import Json
 
 DONE = b"data: [DONE]\n\n"
@@ -28,6 +29,8 @@ class Dialect(ABC):
     """One exchange with a client. An unstreamed reply is `whole`; a stream is `chunk`s, then `closing`."""
 
     parts: ClassVar[tuple[type[Struct], ...]]  # the types that the body's fields are taken into
+    aliases: ClassVar[Mapping[str, str]] = ALIASES  # other spellings of those fields
+    nest: ClassVar[str | None] = None  # an object whose fields count as the body's own
 
     query: Query
     delivery: Delivery
@@ -35,6 +38,9 @@ class Dialect(ABC):
     def __init__(self, fields: Fields, model: ServedModel) -> None:
         self.model = model
         self.created = int(time.time())
+        if self.nest:
+            fields.lift(self.nest)
+        fields.rename(self.aliases)
         self._read(fields)
 
     @property

@@ -9,7 +9,6 @@ from sameseed.protocol.answer import Answer, Choice, Piece, Usage
 from sameseed.protocol.dialects.base import DONE, Dialect, flags
 from sameseed.protocol.dialects.logprobs import LogprobWriter
 from sameseed.protocol.fields import Fields
-from sameseed.protocol.query import ALIASES
 from sameseed.protocol.wire import Json, event
 
 
@@ -31,7 +30,6 @@ class OpenAIDialect(Dialect):
     chunk_object: ClassVar[str]
 
     def _read(self, fields: Fields) -> None:
-        fields.rename(ALIASES)
         self._take_delivery(fields)
         self.presentation = fields.take(Presentation)
         self.logprobs = LogprobWriter(self.model.vocabulary, self.presentation.return_tokens_as_token_ids)

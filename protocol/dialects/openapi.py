@@ -1,12 +1,13 @@
 """The OpenAPI description, generated from the types that the routes read their bodies into."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
+from sameseed.protocol.dialects.base import Dialect
 from sameseed.protocol.wire import Json
 
 _REFERENCE = "#/components/schemas/{name}"
@@ -17,6 +18,12 @@ class Operation(NamedTuple):
     path: str
     summary: str
     parts: Sequence[type[Struct]] = ()
+    aliases: Mapping[str, str] = {}
+    nest: str | None = None
+
+    @classmethod
+    def generating(cls, path: str, summary: str, dialect: type[Dialect]) -> "Operation":
+        return cls("POST", path, summary, dialect.parts, dialect.aliases, dialect.nest)
 
 
 def describe(operations: Iterable[Operation]) -> Json:
@@ -41,14 +48,17 @@ def _operation(operation: Operation, schemas: Json) -> Json:
             {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
         ]
     if operation.parts:
-        body = _body([schemas[part.__name__] for part in operation.parts])
+        body = _body(operation, [schemas[part.__name__] for part in operation.parts])
         described["requestBody"] = {"required": True, "content": {"application/json": {"schema": body}}}
     return described
 
 
-def _body(parts: list[Json]) -> Json:
+def _body(operation: Operation, parts: list[Json]) -> Json:
     """A field goes to the first part that has it, and only the first part is always needed."""
     properties: Json = {}
     for part in parts:
         properties |= {name: schema for name, schema in part["properties"].items() if name not in properties}
+    properties |= {alias: properties[name] for alias, name in operation.aliases.items() if name in properties}
+    if operation.nest:
+        properties[operation.nest] = {"type": "object", "description": "Any of the other fields"}
     return {"type": "object", "properties": properties, "required": parts[0]["required"]}

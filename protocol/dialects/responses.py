@@ -16,7 +16,6 @@ from sameseed.protocol.fields import Fields
 from sameseed.protocol.query import ALIASES, Options, Query
 from sameseed.protocol.wire import Json, event
 
-_ALIASES = ALIASES | {"max_output_tokens": "max_tokens"}
 # The names of chat completions for what this route calls input, reasoning, text and include.
 _CHAT_NAMES = ("messages", "reasoning_effort", "response_format", "logprobs")
 _TEXT_EVENTS = {"reasoning": "response.reasoning_text", "message": "response.output_text"}
@@ -30,9 +29,9 @@ class Responses(Dialect):
     """The output is the reasoning, then the message, then the calls. A stream writes them in that order."""
 
     parts = (ResponsesBody, Conversation, Options, Delivery, Streaming)
+    aliases = ALIASES | {"max_output_tokens": "max_tokens"}
 
     def _read(self, fields: Fields) -> None:
-        fields.rename(_ALIASES)
         for name in _CHAT_NAMES:
             if name in fields:
                 raise RequestError(f"{name} belongs to /v1/chat/completions, not to this route.", name)

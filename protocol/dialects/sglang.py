@@ -47,13 +47,11 @@ class SGLangBody(Struct, frozen=True):
 
 
 class SGLang(Dialect):
-    """The settings may be at the top level or inside `sampling_params`."""
-
     parts = (SGLangBody, Options, Delivery)
+    aliases = _ALIASES
+    nest = "sampling_params"
 
     def _read(self, fields: Fields) -> None:
-        fields.lift("sampling_params")
-        fields.rename(_ALIASES)
         self._take_delivery(fields)
         self._body = body = fields.take(SGLangBody)
         field, given = ("input_ids", body.input_ids) if body.text is None else ("text", body.text)
@@ -98,7 +96,7 @@ class SGLang(Dialect):
     def _logprobs(self, side: str, tokens: Sequence[int], logprobs: Sequence[Logprob | None]) -> Json:
         pairs = zip(tokens, logprobs, strict=True)
         written: Json = {
-            f"{side}_token_logprobs": [self._entry(token, lp and lp.value) for token, lp in pairs]
+            f"{side}_token_logprobs": [self._entry(token, lp.value if lp else None) for token, lp in pairs]
         }
         if self._body.top_logprobs_num:
             written[f"{side}_top_logprobs"] = [

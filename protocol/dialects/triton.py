@@ -44,17 +44,15 @@ _SPELLINGS = _ALIASES | {f"sampling_param_{name}": _ALIASES.get(name, name) for 
 
 
 class Triton(Dialect):
-    """The settings may be at the top level or inside `parameters`."""
-
     parts = (TritonBody, Options, Delivery)
+    aliases = _SPELLINGS
+    nest = "parameters"
 
     def __init__(self, fields: Fields, model: ServedModel, name: str, stream: bool) -> None:
         self._name, self._is_stream_route = name, stream
         super().__init__(fields, model)
 
     def _read(self, fields: Fields) -> None:
-        fields.lift("parameters")
-        fields.rename(_SPELLINGS)
         delivery = fields.take(Delivery, stream=self._is_stream_route)
         self.model.resolve_name(delivery.model, _STOCK_NAMES)
         if delivery.stream and not self._is_stream_route:
