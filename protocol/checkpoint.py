@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -75,38 +76,35 @@ class Checkpoint:
 
 def open_checkpoint(model: str, revision: str | None = None, *, weights: bool = False) -> Checkpoint:
     """Find `model`, downloading its small files if need be, and with `weights` the large ones too."""
-    folder = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises on an unknown user)
-    if model and os.path.isdir(folder):  # noqa: PTH112 (and on a name that is too long)
-        folder, found = folder.resolve(), _hash_folder(folder)
+    # Unlike pathlib, os.path does not raise on an unknown user or on a name that is too long.
+    path = os.path.expanduser(model)  # noqa: PTH111
+    is_folder = os.path.isdir(path)  # noqa: PTH112
+    if is_folder:
+        folder, found = Path(path).resolve(), _hash_folder(Path(path))
         if revision not in (None, found):
             raise SetupError(f"revision {revision!r} is not that of the files in {model!r}, which is {found}")
     else:
-        folder = _download(model, revision, SMALL_FILES)
+        with _no_progress_bars():
+            folder = _download(model, revision, SMALL_FILES)
         found = folder.name
     config = _read_json(folder / "config.json")
     if not config:
         raise SetupError(f"model {model!r} has no config.json")
     checkpoint = Checkpoint(model, folder, found, config, _read_json(folder / "generation_config.json"))
     if weights:
-        if folder.name == found:
-            _download(model, found, _weight_names(folder))
+        missing = [name for name in _weight_names(folder) if not (folder / name).is_file()]
+        if missing and not is_folder:
+            _download(model, found, missing)
         checkpoint.weight_files()
     return checkpoint
 
 
 def _download(model: str, revision: str | None, files: Sequence[str]) -> Path:
+    """If the hub cannot be reached, its client answers from the cache."""
     from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils.tqdm import (
-        are_progress_bars_disabled,
-        disable_progress_bars,
-        enable_progress_bars,
-    )
 
     if model.startswith(("/", ".", "~")):
         raise SetupError(f"model {model!r} is not a folder")
-    quiet = files is SMALL_FILES and not are_progress_bars_disabled()
-    if quiet:
-        disable_progress_bars()
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=list(files)))
     except errors.GatedRepoError as error:
@@ -116,12 +114,23 @@ def _download(model: str, revision: str | None, files: Sequence[str]) -> Path:
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise SetupError(f"model {model!r} is neither a folder nor a model on the hub") from error
     except Exception as error:  # the hub's HTTP library, and so its errors, change between versions
-        raise SetupError(
-            f"model {model!r} is not a folder and cannot be fetched: {_first_line(error)}"
-        ) from error
-    finally:
-        if quiet:
-            enable_progress_bars()
+        reason = _first_line(error.__cause__ or error)
+        raise SetupError(f"model {model!r} is not a folder and cannot be downloaded: {reason}") from error
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
+
+    with ExitStack() as stack:
+        if not are_progress_bars_disabled():
+            disable_progress_bars()
+            stack.callback(enable_progress_bars)
+        yield
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -176,5 +185,5 @@ def _own_context_length(config: dict[str, Any]) -> int | None:
     return int(length)
 
 
-def _first_line(error: Exception) -> str:
+def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__

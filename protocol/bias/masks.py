@@ -17,9 +17,8 @@ def pack(flags: Flags) -> Mask:
 
 
 def unpack(mask: Mask | bytes, size: int) -> Flags:
-    return np.unpackbits(np.frombuffer(memoryview(mask), np.uint8), count=size, bitorder="little").view(
-        np.bool_
-    )
+    octets = np.frombuffer(mask, np.uint8) if isinstance(mask, bytes) else mask.view(np.uint8)
+    return np.unpackbits(octets, count=size, bitorder="little").view(np.bool_)
 
 
 def mask_of(tokens: Collection[int], size: int) -> Mask:

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from sameseed.protocol.checkpoint import open_checkpoint
+from sameseed.protocol.checkpoint import Checkpoint, open_checkpoint
 from sameseed.protocol.configuration import make_settings
 from sameseed.protocol.errors import RequestError, SetupError
 from sameseed.protocol.settings import Settings
@@ -78,7 +79,10 @@ def detect_watermark(
         return detector.detect(reply)
     if model is None:
         raise SetupError("model must be set to detect a watermark in text, which needs its tokenizer")
-    return detector.detect_text(reply, open_checkpoint(os.fspath(model), revision).load_tokenizer())
+    return detector.detect_text(reply, _tokenizer(open_checkpoint(os.fspath(model), revision)))
+
+
+_tokenizer = lru_cache(maxsize=1)(Checkpoint.load_tokenizer)  # callers tend to check many texts in a row
 
 
 def _as_array(token_ids: Sequence[int]) -> NDArray[np.int64]:

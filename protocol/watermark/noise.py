@@ -12,13 +12,13 @@ KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 CONTEXT_DOMAIN, TOKEN_DOMAIN = 0x574D4358, 0x574D544B
 
 
-def philox(counter: Words, k0: Words | int, k1: int) -> Words:
-    """Philox4x32-10 of `counter`, which is [4, positions]."""
+def philox(counter: Words, low: Words | int, high: int) -> Words:
+    """Philox4x32-10 of `counter`, which is [4, positions], under the two halves of a key."""
     a, b, c, d = counter
-    for _ in range(10):
+    for turn in range(10):
+        k0, k1 = (low + turn * KEY_STEPS[0]) & LOW, (high + turn * KEY_STEPS[1]) & LOW
         first, second = a * MULTIPLIERS[0], c * MULTIPLIERS[1]
         a, b, c, d = (second >> 32) ^ b ^ k0, second & LOW, (first >> 32) ^ d ^ k1, first & LOW
-        k0, k1 = (k0 + KEY_STEPS[0]) & LOW, (k1 + KEY_STEPS[1]) & LOW
     return np.stack([a, b, c, d])
 
 

@@ -13,14 +13,15 @@ from sameseed.protocol.options import OPTIONS
 
 
 def _setting(name: str) -> Any:
-    return typer.Option(help=OPTIONS[name].description, metavar="VALUE")
+    option = OPTIONS[name]
+    return typer.Option(help=f"As on the server: {option.accepts}.", show_default=str(option.default))
 
 
 def detect(
     file: Annotated[str, typer.Argument(help="A reply's text or token ids. - reads standard input.")],
     model: Annotated[str | None, typer.Option(help="Hub name or folder, for its tokenizer.")] = None,
-    revision: Annotated[str | None, _setting("revision")] = None,
-    watermark_key_file: Annotated[str | None, _setting("watermark_key_file")] = None,
+    revision: Annotated[str | None, typer.Option(help="The hub's branch, tag or commit.")] = None,
+    watermark_key_file: Annotated[str | None, typer.Option(help="A file with the server's key.")] = None,
     watermark_algorithm: Annotated[str | None, _setting("watermark_algorithm")] = None,
     watermark_alpha: Annotated[str | None, _setting("watermark_alpha")] = None,
     watermark_context_width: Annotated[str | None, _setting("watermark_context_width")] = None,

@@ -31,7 +31,7 @@ import sys
 from sameseed.protocol.checkpoint import open_checkpoint
 from sameseed.protocol.vocabulary import Vocabulary
 checkpoint = open_checkpoint({checkpoint.name!r}, weights=True)
-print(checkpoint.revision, Vocabulary.of(checkpoint).size, "transformers" in sys.modules, "torch" in sys.modules)
+print(checkpoint.revision, Vocabulary.of(checkpoint).size, *{{"transformers", "torch"}} & set(sys.modules))
 open_checkpoint("nobody/nothing")
 """
     with socket.socket() as refusing:
@@ -40,7 +40,7 @@ open_checkpoint("nobody/nothing")
         run = subprocess.run(
             [sys.executable, "-c", code], env=os.environ | hub, capture_output=True, text=True
         )
-    assert run.stdout.split() == [checkpoint.revision, "50257", "False", "False"]
+    assert run.stdout.split() == [checkpoint.revision, "50257"]
     assert "SetupError: model 'nobody/nothing' is not a folder" in run.stderr.splitlines()[-1]
 
 

@@ -1,7 +1,8 @@
 """Ban the tokens that would complete a word, however the text so far was split into tokens."""
 
-from bisect import bisect_left
-from functools import lru_cache
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from sameseed.protocol.bias.masks import Flags, Mask, pack
 from sameseed.protocol.text.phrases import Phrases
 from sameseed.protocol.vocabulary import Vocabulary
 
-CACHED_MASKS = 512  # for each list of words; 10 MB with 152,000 tokens
+# For each list of words. A mask is 19 kB with 152,000 tokens.
+CACHED_STATES, CACHED_STARTS = 256, 1024
 SEPARATOR = 256
 
 
@@ -20,8 +22,10 @@ class BadWords:
         self._words = Phrases(words)
         self._index = _index(vocabulary, skip_special_tokens)
         self._always = self._index.containing(self._words.sorted)
-        self.bans = lru_cache(maxsize=CACHED_MASKS)(self._bans)
-        self._completing = lru_cache(maxsize=CACHED_MASKS)(self._find_completing)
+        self.bans = lru_cache(maxsize=CACHED_STATES)(self._bans)
+        self._completing = lru_cache(maxsize=CACHED_STARTS)(
+            partial(self._index.completing, self._words.sorted)
+        )
 
     def after(self, state: bytes, token: int) -> bytes:
         return self._words.tail(state + self._index.pieces[token])
@@ -34,35 +38,43 @@ class BadWords:
             state = self._words.tail(state[1:])
         return bans
 
-    def _find_completing(self, start: bytes) -> Mask | None:
-        """The tokens that begin with the rest of a word that begins with `start`."""
-        words = self._words.sorted[_starting_with(self._words.sorted, start)]
-        rests = [word[len(start) :] for word in words if 0 < len(word) - len(start) <= self._index.longest]
-        return self._index.starting_with(rests)
-
 
 class _Index:
     """A vocabulary's pieces, sorted for searches by prefix and laid end to end for searches inside them."""
 
     def __init__(self, vocabulary: Vocabulary, skip_special_tokens: bool) -> None:
         self.pieces = pieces = vocabulary.visible(skip_special_tokens)
-        self.longest = vocabulary.longest
         order = sorted(range(len(pieces)), key=pieces.__getitem__)
         self._order, self._sorted = np.array(order), [pieces[token] for token in order]
         self._ends = np.cumsum([len(piece) + 1 for piece in pieces]) - 1
         self._bytes = np.frombuffer(b"\0".join(pieces) + b"\0", np.uint8).astype(np.int16)
         self._bytes[self._ends] = SEPARATOR
 
-    def starting_with(self, prefixes: list[bytes]) -> Mask | None:
-        spans = [
-            span for prefix in prefixes if (span := _starting_with(self._sorted, prefix)).start < span.stop
-        ]
+    def completing(self, words: list[bytes], start: bytes) -> Mask | None:
+        """The tokens that begin with the rest of a word, of those that begin with `start`."""
+        spans = list(self._join(words, start))
         if not spans:
             return None
         flags = self._no_tokens()
         for span in spans:
             flags[self._order[span]] = True
         return pack(flags)
+
+    def _join(self, words: list[bytes], start: bytes) -> Iterator[slice]:
+        """Merge the sorted words with the sorted pieces, leaping over the words that no piece can finish."""
+        pieces, index = self._sorted, bisect_right(words, start)
+        while index < len(words) and words[index].startswith(start):
+            rest = words[index][len(start) :]
+            first = bisect_left(pieces, rest)
+            if first == len(pieces):
+                return
+            piece = pieces[first]
+            if piece.startswith(rest):
+                yield slice(first, _end_of_run(pieces, rest, first))
+                index += 1
+            else:
+                differs = next(at for at, byte in enumerate(rest) if byte != piece[at])
+                index = bisect_left(words, start + piece[: differs + 1], index)
 
     def containing(self, words: list[bytes]) -> Mask:
         """Walk the words' trie from every byte of every piece at once, one level at a time."""
@@ -87,11 +99,8 @@ class _Index:
         return np.zeros(len(self.pieces), np.bool_)
 
 
-def _starting_with(items: list[bytes], prefix: bytes) -> slice:
-    first = bisect_left(items, prefix)
-    if first == len(items) or not items[first].startswith(prefix):
-        return slice(first, first)
-    return slice(first, bisect_left(items, True, first, key=lambda item: not item.startswith(prefix)))
+def _end_of_run(pieces: list[bytes], prefix: bytes, first: int) -> int:
+    return bisect_right(pieces, prefix, first, key=lambda piece: piece[: len(prefix)])
 
 
 _index = lru_cache(maxsize=4)(_Index)
