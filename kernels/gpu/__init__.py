@@ -1,0 +1,97 @@
+"""The kernels in Triton, for NVIDIA cards from Ampere on."""
+
+import torch
+import triton
+from torch import Tensor
+
+from sameseed.kernels.gpu import attention as paged
+from sameseed.kernels.gpu import pointwise, rotary, sampler
+from sameseed.kernels.gpu.commit import commit
+from sameseed.kernels.gpu.graphs import Graphs
+from sameseed.kernels.gpu.launch import Card
+from sameseed.kernels.gpu.matmul import Matmul
+from sameseed.kernels.gpu.norm import normalize
+from sameseed.kernels.interface import Kernels, Step
+from sameseed.kernels.operands import (
+    PAGE_TOKENS,
+    Activation,
+    Attention,
+    Batch,
+    Commits,
+    KVCache,
+    Matrix,
+    Norm,
+    Rows,
+    Samples,
+    SlotTables,
+    Watermark,
+)
+
+ARITHMETIC_VERSION = 1  # raise it with any change that could move a bit of a result
+
+
+class TritonKernels(Kernels):
+    def __init__(self, device: str, card: Card | None = None) -> None:
+        """`card` describes one that is not at hand, in order to compile for it."""
+        self.device = torch.device(device)
+        self.card = card or card_at(self.device)
+        self.arithmetic = f"gpu-{ARITHMETIC_VERSION} triton-{triton.__version__} {self.card.architecture}"
+        self._matmul = Matmul(self.card)
+        self._graphs = Graphs()
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return weights
+
+    def capture(self, step: Step) -> Step:
+        return self._graphs.capture(step) if self.device.type == "cuda" else step
+
+    def kv_cache(self, pages: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVCache:
+        """One head's share of a page is contiguous, since a program reads one head."""
+        shape = (pages, kv_heads, PAGE_TOKENS, head_size)
+        return KVCache(*(torch.empty(shape, dtype=dtype, device=self.device) for _ in range(2)))
+
+    def embed(self, ids: Tensor, table: Matrix, out: Tensor, scale: float = 1.0, add: bool = False) -> None:
+        pointwise.embed(ids, table, out, scale, add)
+
+    def norm(
+        self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, sources: Tensor | None = None
+    ) -> None:
+        normalize(x, norm, out, add, sources)
+
+    def matmul(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
+        self._matmul(x, weight, out)
+
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
+        pointwise.activate(x, activation, out)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        pointwise.soft_cap(logits, cap)
+
+    def rotate_and_store(self, qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache) -> None:
+        rotary.rotate_and_store(qkv, attention, batch, cache)
+
+    def attend(self, qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache, out: Tensor) -> None:
+        paged.attend(qkv, attention, batch, cache, out, self.card)
+
+    def commit(self, commits: Commits, tables: SlotTables) -> None:
+        commit(commits, tables)
+
+    def sample(
+        self, logits: Tensor, rows: Rows, tables: SlotTables, watermark: Watermark | None, out: Samples
+    ) -> None:
+        sampler.sample(logits, rows, tables, watermark, out)
+
+
+def card_at(device: torch.device) -> Card:
+    if triton.knobs.runtime.interpret != (device.type == "cpu"):
+        raise ValueError("The Triton kernels run on cuda, or on the cpu with TRITON_INTERPRET=1.")
+    if device.type == "cpu":
+        from sameseed.kernels.gpu.interpreter import INTERPRETER, prepare_interpreter
+
+        prepare_interpreter()
+        return INTERPRETER
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise ValueError(
+            f"{torch.cuda.get_device_name(device)} is too old: the kernels need Ampere or later."
+        )
+    return Card.of(device)

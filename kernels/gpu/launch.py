@@ -1,0 +1,63 @@
+"""How a kernel is declared, so that neither its bits nor its machine code depend on a step."""
+
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+Body = Callable[..., None]
+
+# Left to itself, the assembler may spill in order to fit more programs than shared memory has room for.
+ALL_REGISTERS = 255
+
+
+@dataclass(frozen=True)
+class Card:
+    """What tiles are chosen by. Only the architecture may change a result."""
+
+    architecture: str
+    processors: int
+    shared_memory: int  # the most bytes that one program may use
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        card = torch.cuda.get_device_properties(device)
+        return cls(
+            f"sm_{card.major}{card.minor}", card.multi_processor_count, card.shared_memory_per_block_optin
+        )
+
+
+class Kernel:
+    """A Triton kernel, launched as `kernel[grid](...)`.
+
+    Triton compiles again whenever a pointer's alignment changes, or an integer becomes 1 or a multiple
+    of 16. Here it may look only at the `steady` arguments, which are the same in every step.
+    """
+
+    def __init__(self, body: Body, steady: Collection[str], warps: int) -> None:
+        parameters = inspect.signature(body).parameters.values()
+        varying = [p.name for p in parameters if p.name not in steady and p.annotation is not tl.constexpr]
+        self.function = triton.jit(body, do_not_specialize=varying)
+        self.warps = warps
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
+        # With fusion on, the compiler may round one expression differently in two places.
+        return partial(self.function[grid], num_warps=self.warps, enable_fp_fusion=False)
+
+
+def kernel(*, steady: Collection[str] = (), warps: int = 4) -> Callable[[Body], Kernel]:
+    return partial(Kernel, steady=steady, warps=warps)
+
+
+def tiles_in(size: int, tile: int) -> int:
+    return -(-size // tile)
+
+
+def power_of_two(size: int) -> int:
+    """The least one that holds `size`."""
+    return 1 << max(size - 1, 0).bit_length()
