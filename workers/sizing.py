@@ -1,5 +1,6 @@
 """Fills in the sizes that the settings leave open, from the model and the hardware."""
 
+import gc
 from dataclasses import replace
 
 import torch
@@ -13,7 +14,7 @@ from sameseed.workers.pages import pages_for
 from sameseed.workers.sizes import Sizes, default_slots, default_step_tokens
 
 _GIB = 1 << 30
-_GPU_RESERVE = 1.5 * _GIB  # for graphs, kernels' scratch memory and the allocator's waste
+_GPU_RESERVE = 1.5 * _GIB  # for the graphs themselves and the allocator's waste
 _CPU_KV_SHARE = 0.1  # of the memory, which other programs need too
 
 
@@ -61,10 +62,31 @@ def _pages(wanted_tokens: int | None, decoder: Decoder, sizes: Sizes) -> int:
 
 
 def _free_gpu_bytes(decoder: Decoder, sizes: Sizes) -> float:
+    gc.collect()  # the start-up check's engines and their graphs refer to each other
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info(decoder.kernels.device)
-    spec = decoder.spec
-    tables = (2 * sizes.slots + 2 * sizes.rows) * spec.logits + sizes.slots * sizes.context
-    activations = sizes.step_tokens * (3 * spec.width + 2 * spec.qkv_width + spec.up_width + spec.mlp_width)
-    attention_scratch = sizes.step_tokens * 8 * spec.heads * spec.head_size
-    return free - 4 * (tables + activations + attention_scratch) - _GPU_RESERVE
+    return free - step_bytes(decoder, sizes) - _GPU_RESERVE
+
+
+def step_bytes(decoder: Decoder, sizes: Sizes) -> int:
+    """No less than an engine holds on a GPU, beside its weights and its pages."""
+    spec, element = decoder.spec, decoder.activation_dtype.itemsize
+    attended = spec.heads * spec.head_size
+    tables = 4 * sizes.slots * (2 * spec.logits + spec.logits // 32 + 2 * sizes.context)
+    token = 4 * spec.width + element * (
+        2 * spec.width + spec.qkv_width + attended + spec.up_width + spec.mlp_width
+    )
+    row = 4 * (spec.logits + spec.logits // 32)  # logits and bans
+
+    def scratch(tokens: int) -> int:
+        """Attention keeps eight parts for each token, and the sampler two more rows of scores."""
+        return tokens * 8 * (attended * element + 4 * spec.heads) + sizes.rows * 2 * (row + (16 << 10))
+
+    # The graphs have a pool of their own, so their scratch memory comes on top of the other steps'.
+    return (
+        tables
+        + sizes.step_tokens * token
+        + sizes.rows * row
+        + scratch(sizes.step_tokens)
+        + scratch(sizes.rows)
+    )

@@ -13,6 +13,7 @@ from sameseed.protocol.settings import Settings
 from sameseed.protocol.vocabulary import Vocabulary
 from sameseed.protocol.watermark import read_keys
 from sameseed.workers import machine
+from sameseed.workers.check.suites import check_briefly
 from sameseed.workers.engine import Engine
 from sameseed.workers.model.configs import spec_of
 from sameseed.workers.model.decoder import Decoder
@@ -33,12 +34,14 @@ def load_engine(
 
     progress("loading the weights")
     vocabulary = Vocabulary.of(checkpoint)
-    decoder = _load(settings, checkpoint, kernels, context)
+    decoder = load_model(settings, checkpoint, kernels, context)
+
+    progress("compiling and checking the kernels")
+    check_briefly(decoder, vocabulary, watermark, context)
+
     arithmetic = (kernels.device.type, kernels.arithmetic, str(decoder.dtype), repr(decoder.spec))
     sizes = choose_sizes(settings, decoder, context)
     engine = Engine(decoder, vocabulary, sizes, watermark, fingerprint(settings, checkpoint, arithmetic))
-
-    progress("compiling the kernels")
     engine.runner.warm_up()
     return engine
 
@@ -87,7 +90,7 @@ def watermark_of(settings: Settings) -> Watermark | None:
     )
 
 
-def _load(settings: Settings, checkpoint: Checkpoint, kernels: Kernels, context: int) -> Decoder:
+def load_model(settings: Settings, checkpoint: Checkpoint, kernels: Kernels, context: int) -> Decoder:
     spec, weights = spec_of(checkpoint), WeightFiles(checkpoint.weight_files())
     dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     try:

@@ -1,0 +1,44 @@
+"""`sameseed check`: try the promise of one answer on this hardware."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import typer
+
+from sameseed.commands.flags import with_settings
+from sameseed.commands.terminal import say
+from sameseed.protocol.settings import Settings
+
+if TYPE_CHECKING:
+    from sameseed.workers.check.finding import Finding
+
+SETTINGS = ("model", "revision", "device", "kernels", "dtype", "threads", "max_model_len")
+
+
+@with_settings(SETTINGS, model_argument=True)
+def check(settings: Settings) -> None:
+    """Compare each kernel with the reference, and each reply with itself however it is scheduled."""
+    from sameseed.protocol.checkpoint import open_checkpoint
+    from sameseed.protocol.vocabulary import Vocabulary
+    from sameseed.workers.check.suites import check_fully
+    from sameseed.workers.startup import choose_kernels, load_model, watermark_of
+
+    kernels, watermark = choose_kernels(settings), watermark_of(settings)
+    checkpoint = open_checkpoint(settings.model, settings.revision, weights=True)
+    context = checkpoint.context_length(settings.max_model_len)
+    decoder = load_model(settings, checkpoint, kernels, context)
+    dtype = str(decoder.dtype).removeprefix("torch.")
+    say(f"Checking {checkpoint.name} in {dtype} on {kernels.device.type} ({kernels.arithmetic}).")
+    if not report(check_fully(decoder, Vocabulary.of(checkpoint), watermark, context)):
+        raise typer.Exit(1)
+
+
+def report(findings: Iterable["Finding"]) -> bool:
+    """Print each row as soon as it is known, and return whether all hold."""
+    verdicts = []
+    for finding in findings:
+        verdicts.append(finding.holds)
+        verdict = "ok" if finding.holds else "FAILED"
+        print(f"{verdict:8}{finding.subject:22}{finding.claim:36}{finding.detail}".rstrip(), flush=True)
+    print(f"{sum(verdicts)} of {len(verdicts)} checks passed.")
+    return all(verdicts)
