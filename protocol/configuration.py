@@ -57,9 +57,11 @@ def read_config(path: Path) -> dict[str, Any]:
         values = yaml.load(_decode(path.read_bytes()), _UniqueKeyLoader)
     except OSError as error:
         raise SetupError(f"The config file {path} cannot be read: {error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a key
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SetupError(f"{path}{line}: {error.problem}.") from None
+    except _RepeatedKey as error:
+        raise SetupError(f"{path}, {error}.") from None
+    except yaml.MarkedYAMLError as error:  # its own message quotes the text, which may be a secret
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise SetupError(f"{path}, line {line}: this is not valid YAML.") from None
     except (yaml.YAMLError, ValueError):
         raise SetupError(f"The config file {path} is not YAML text in UTF-8 or UTF-16.") from None
     if not isinstance(values, dict | None):
@@ -94,6 +96,10 @@ def _decode(data: bytes) -> str:
     return data.decode("utf-8-sig")
 
 
+class _RepeatedKey(Exception):
+    pass
+
+
 class _UniqueKeyLoader(yaml.SafeLoader):
     """PyYAML would let the second of two equal keys win in silence."""
 
@@ -101,9 +107,7 @@ class _UniqueKeyLoader(yaml.SafeLoader):
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
-                )
+                raise _RepeatedKey(f"line {key.start_mark.line + 1}: {key.value!r} is given twice")
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 

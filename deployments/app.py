@@ -1,0 +1,121 @@
+"""The Serve application: an ingress in front of the engines and the bias cache."""
+
+from typing import Any
+
+import ray
+from msgspec.structs import replace
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from sameseed.deployments.bias_cache import BiasCache
+from sameseed.deployments.engine_replica import EngineReplica
+from sameseed.deployments.ingress import Ingress
+from sameseed.deployments.preflight import check_model
+from sameseed.deployments.router import CallerChoosesRouter
+from sameseed.protocol.checkpoint import Checkpoint
+from sameseed.protocol.configuration import check_values, make_settings, read_environment, refuse_given
+from sameseed.protocol.errors import SetupError
+from sameseed.protocol.settings import Settings
+from sameseed.workers.sizes import default_slots
+
+# Engines refuse overload themselves. Serve's own limit would queue it out of sight.
+UNLIMITED_REQUESTS = 100_000
+BUSY_SHARE_OF_SLOTS = 0.8
+REQUESTS_FOR_ONE_INGRESS = 128
+LONGEST_INGRESS_DRAIN = 3600.0
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    """The builder for a Serve config file, as `sameseed.deployments.app:build`. Its `args` are settings."""
+    if "api_key" in args:
+        raise SetupError("api_key would show in the Serve config. Set SAMESEED_API_KEY on the nodes instead.")
+    settings = make_settings(**check_values(args, "args") | read_environment())
+    cluster_settings = ["host", "port", "ray_address", "metrics_port"]
+    refuse_given(settings, cluster_settings, "in a Serve config, where it is the cluster's to decide")
+    return http_application(settings, check_model(settings, weights=False))
+
+
+def http_application(settings: Settings, checkpoint: Checkpoint) -> serve.Application:
+    settings = resolve(settings, checkpoint)
+    ingress = serve.deployment(
+        serve.ingress()(Ingress),
+        ray_actor_options={"num_cpus": 0},
+        # Nothing can take over an ingress's streams, so it drains for as long as one may last.
+        graceful_shutdown_timeout_s=settings.request_timeout or LONGEST_INGRESS_DRAIN,
+        **_ingress_scale(settings),
+        **_common_options(),
+    )
+    return ingress.bind(settings, engines(settings), bias_cache(settings))
+
+
+def resolve(settings: Settings, checkpoint: Checkpoint) -> Settings:
+    """Decide once what every replica, present or future, must agree on."""
+    gpus = int(ray.cluster_resources().get("GPU", 0)) if ray.is_initialized() else 0
+    on_gpus = gpus > 0 and settings.kernels != "numba"
+    device = settings.device if settings.device != "auto" else "cuda" if on_gpus else "cpu"
+    replicas = settings.replicas or (max(gpus, 1) if device == "cuda" else 1)
+    return replace(
+        settings,
+        revision=checkpoint.revision,
+        device=device,
+        replicas=None if settings.max_replicas else replicas,
+    )
+
+
+def engines(settings: Settings) -> serve.Application:
+    """The engine deployment, for resolved settings."""
+    deployment = serve.deployment(
+        EngineReplica,
+        ray_actor_options={"num_cpus": 0, "num_gpus": 1} if settings.device == "cuda" else {"num_cpus": 1},
+        request_router_config=RequestRouterConfig(request_router_class=CallerChoosesRouter),
+        graceful_shutdown_timeout_s=settings.drain_timeout,
+        # Three missed checks replace a frozen replica, soon after its streams have left it.
+        health_check_period_s=1,
+        health_check_timeout_s=max(3, settings.stall_timeout / 3),
+        **_engine_scale(settings),
+        **_common_options(),
+    )
+    return deployment.bind(replace(settings, api_key=()))
+
+
+def bias_cache(settings: Settings) -> serve.Application:
+    deployment = serve.deployment(BiasCache, ray_actor_options={"num_cpus": 0}, **_common_options())
+    return deployment.bind(settings.bias_cache_bytes)
+
+
+def _common_options() -> dict[str, Any]:
+    return {
+        "max_ongoing_requests": UNLIMITED_REQUESTS,
+        "graceful_shutdown_wait_loop_s": 0.2,
+        "max_constructor_retry_count": 3,
+    }
+
+
+def _engine_scale(settings: Settings) -> dict[str, Any]:
+    if settings.max_replicas is None:
+        return {"num_replicas": settings.replicas}
+    slots = settings.max_slots or default_slots(settings.device)
+    fewest = 1 if settings.min_replicas is None else settings.min_replicas
+    return _autoscaling(settings, fewest, settings.max_replicas, BUSY_SHARE_OF_SLOTS * slots)
+
+
+def _ingress_scale(settings: Settings) -> dict[str, Any]:
+    if settings.max_ingress_replicas is None:
+        return {"num_replicas": settings.ingress_replicas}
+    fewest, most = settings.ingress_replicas, settings.max_ingress_replicas
+    return _autoscaling(settings, fewest, most, REQUESTS_FOR_ONE_INGRESS)
+
+
+def _autoscaling(settings: Settings, fewest: int, most: int, target: float) -> dict[str, Any]:
+    interval = min(max(settings.upscale_delay / 4, 0.25), 10)
+    config = {
+        "min_replicas": fewest,
+        "initial_replicas": max(fewest, 1),  # a model that cannot load fails the start, not the first request
+        "max_replicas": most,
+        "target_ongoing_requests": target,
+        "upscale_delay_s": settings.upscale_delay,
+        "downscale_delay_s": settings.downscale_delay,
+        "metrics_interval_s": interval,
+        "look_back_period_s": 4 * interval,
+    }
+    return {"autoscaling_config": config}

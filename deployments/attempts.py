@@ -1,0 +1,147 @@
+"""One call to one engine replica, and what a caller has learnt about the replicas."""
+
+import asyncio
+import contextvars
+import pickle
+import random
+import time
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+import grpc
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from sameseed.deployments.calls import Message, Submission
+
+GRPC_PAYLOAD_BYTES = 3 << 20  # Serve's gRPC transport refuses messages over 4 MiB
+SUSPECT_SECONDS = 30.0  # longer than Serve takes to remove a frozen replica
+POLL_SECONDS = 0.5
+
+
+class ReplicaLost(Exception):
+    """The replica died, was drained or went silent."""
+
+
+class Fleet:
+    """The engine replicas, as one caller sees them."""
+
+    def __init__(self, handle: DeploymentHandle[Any], stall_timeout: float) -> None:
+        self.stall_timeout = stall_timeout
+        self.attempts: set[Attempt] = set()
+        self._suspected_until: dict[str, float] = {}
+        # gRPC is cheaper for each message and notices a lost node sooner. Actor calls carry any size.
+        self._by_actor_call = handle.options(method_name="generate", stream=True, _by_reference=True)
+        self._by_grpc = self._by_actor_call.options(_by_reference=False, response_serialization="pickle")
+
+    def call(self, attempt: "Attempt", *, large: bool) -> Any:
+        handle = self._by_actor_call if large else self._by_grpc
+        # Outside the HTTP request's context, where Serve would mistake successive calls for one.
+        return contextvars.Context().run(handle.remote, attempt)
+
+    def suspect(self, replica: str) -> None:
+        now = time.monotonic()
+        current = {name: until for name, until in self._suspected_until.items() if until > now}
+        self._suspected_until = current | {replica: now + SUSPECT_SECONDS}
+
+    def is_suspect(self, replica: str) -> bool:
+        return self._suspected_until.get(replica, 0.0) > time.monotonic()
+
+    def load(self) -> Counter[str | None]:
+        sequences: Counter[str | None] = Counter()
+        for attempt in list(self.attempts):  # a copy, since the router may be on another thread
+            sequences[attempt.replica] += attempt.sequences
+        return sequences
+
+
+class Attempt:
+    """The router sees this object and lets it choose. The replica gets only the submission."""
+
+    def __init__(self, fleet: Fleet, submission: Submission, avoid: frozenset[str] = frozenset()) -> None:
+        self.replica: str | None = None
+        self.sequences = len(submission.requests)
+        self.alternatives = 0  # trusted replicas that might take the requests if this one refuses
+        self._fleet = fleet
+        self._avoid = avoid
+        self._tries: Counter[str] = Counter()
+        self._chosen_at = 0.0
+        self._call: Any = None
+        # Pickle writes once what the choices share: prompt, bias and grammar.
+        self._payload = pickle.dumps(submission, pickle.HIGHEST_PROTOCOL)
+        logprobs = any(each.logprobs or each.prompt_logprobs is not None for each in submission.requests)
+        fleet.attempts.add(self)
+        self._stream = fleet.call(self, large=logprobs or len(self._payload) > GRPC_PAYLOAD_BYTES)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._payload,)
+
+    @property
+    def accepted(self) -> bool:
+        """Whether the requests reached a replica, and so may have harmed it."""
+        return self._call is not None
+
+    def choose(self, replicas: list[str]) -> str:
+        """Serve asks again whenever it cannot reach the replica chosen."""
+        self.replica = None
+        load = self._fleet.load()
+        doubts = {name: (name in self._avoid, self._fleet.is_suspect(name)) for name in replicas}
+        chosen = min(
+            replicas, key=lambda name: (doubts[name], self._tries[name], load[name], random.random())
+        )
+        self.alternatives = sum(name != chosen and not any(doubts[name]) for name in replicas)
+        self._tries[chosen] += 1
+        self._chosen_at = time.monotonic()
+        self.replica = chosen
+        return chosen
+
+    def on_accepted(self, call: Any) -> None:
+        self._call = call
+
+    async def first_message(self) -> Message:
+        """Wait for as long as there is no replica, but not for one that is silent."""
+        message = asyncio.ensure_future(self._read())
+        try:
+            while not (await asyncio.wait([message], timeout=POLL_SECONDS))[0]:
+                if self.replica and time.monotonic() - self._chosen_at > self._fleet.stall_timeout:
+                    raise self._lost("went silent")
+            return message.result()
+        finally:
+            message.cancel()
+
+    async def next_message(self) -> Message:
+        try:
+            async with asyncio.timeout(self._fleet.stall_timeout):
+                return await self._read()
+        except TimeoutError:
+            raise self._lost("went silent") from None
+
+    async def finish(self) -> None:
+        """Read the stream's end, which follows its last message at once, so that Serve counts a success."""
+        with suppress(Exception):
+            async with asyncio.timeout(POLL_SECONDS):
+                await anext(self._stream)
+
+    def close(self) -> None:
+        """Leaving a stream cancels nothing, and its `cancel` misses a call accepted but not yet read."""
+        self._fleet.attempts.discard(self)
+        for call in filter(None, (self._stream, self._call)):
+            with suppress(Exception):
+                call.cancel()
+
+    async def _read(self) -> Message:
+        try:
+            message: Message = await anext(self._stream)
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise self._lost("cancelled the call") from None
+        except (RayError, RayServeException, grpc.RpcError, StopAsyncIteration) as error:
+            raise self._lost(f"failed with {type(error).__name__}") from error
+        return message
+
+    def _lost(self, how: str) -> ReplicaLost:
+        if self.replica is not None:
+            self._fleet.suspect(self.replica)
+        return ReplicaLost(f"replica {self.replica} {how}")

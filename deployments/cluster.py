@@ -1,0 +1,190 @@
+"""Joining a Ray cluster, or starting a private one that talks to nothing outside this machine."""
+
+import importlib.metadata
+import logging
+import os
+import secrets
+import signal
+import site
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from sameseed.protocol.errors import SetupError
+from sameseed.protocol.settings import Settings
+
+# Worth setting on every node of any cluster. Each can be overridden from the environment.
+SERVE_TUNING = {
+    # Our handlers never block, so Serve's extra threads would only add hops to each message.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_PROXY_USE_GRPC": "1",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
+    # A frozen replica cannot drain, and holds its GPU for as long as Serve waits for that.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+}
+
+# Ray's timers suit a large cluster. Here they would be all that an idle server does.
+QUIET_AT_REST = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_timeline": "0",
+    "RAY_event_stats": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_worker_niceness": "0",  # the default, 15, would let any other program starve the engine
+}
+
+# The terminal shows our replicas' log, and leaves Ray's own to its files.
+PLAIN_LOG = {
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_COLOR_PREFIX": "0",
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",
+}
+
+PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address 127.0.0.1, on Linux too
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a late call would start a second cluster, with Ray's defaults
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_SKIP_METRICS": "1",  # on loopback, and Prometheus could not know the token
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "3",  # how long the proxy outlives a killed driver
+}
+
+ACTORS_AT_START = 5  # Ray starts a worker ahead of need for each logical CPU
+LONGEST_TEMPORARY_FOLDER = 20  # Ray's socket paths, which lie below it, must fit in 107 bytes
+
+
+@contextmanager
+def connected(settings: Settings) -> Iterator[None]:
+    """Enter this before Ray is imported. A private cluster ends with the block, and leaves nothing."""
+    with _joined(settings.ray_address) if settings.ray_address else _private_cluster(settings):
+        yield
+
+
+@contextmanager
+def private_environment() -> Iterator[Path]:
+    """Keep any Ray node started in this block on loopback, with its files in the folder yielded."""
+    if "ray" in sys.modules:
+        raise RuntimeError("Ray has read its environment already, and would listen on every interface.")
+    parent = tempfile.gettempdir()
+    parent = parent if len(parent) <= LONGEST_TEMPORARY_FOLDER else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="sameseed", dir=parent, ignore_cleanup_errors=True) as folder:
+        # Ray asks the clouds' metadata services where it runs, unless this file is in the home folder.
+        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+        defaults = SERVE_TUNING | QUIET_AT_REST | PLAIN_LOG | _home_caches()
+        defaults["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+        with _environment({**defaults, **os.environ, **PRIVATE, "HOME": folder, "RAY_TMPDIR": folder}):
+            yield Path(folder)
+
+
+@contextmanager
+def _private_cluster(settings: Settings) -> Iterator[None]:
+    home = os.environ.get("HOME")
+    with private_environment() as folder:
+        import ray
+
+        with _no_process_left():
+            _init(
+                address="local",
+                num_cpus=max(ACTORS_AT_START, settings.replicas or 0, settings.max_replicas or 0),
+                num_gpus=0 if importlib.metadata.version("torch").endswith("+cpu") else None,
+                object_store_memory=max(256 << 20, 8 * settings.max_body_bytes),
+                include_dashboard=False,
+                _temp_dir=str(folder),
+                _metrics_export_port=settings.metrics_port,
+                _system_config={"enable_metrics_collection": settings.metrics_port is not None},
+            )
+            if home is not None:
+                os.environ["HOME"] = home
+            _check_gpus(settings, int(ray.cluster_resources().get("GPU", 0)))
+            yield
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    if address == "local":  # Ray's word for a new cluster, which would not be private
+        raise SetupError("ray_address must name a running cluster. Leave it out to start one.")
+    patience = {"RAY_NUM_REDIS_GET_RETRIES": "1", "RAY_py_gcs_connect_timeout_s": "10"}
+    with _environment({**patience, **os.environ}):
+        import ray
+
+        try:
+            _init(address=address)
+        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise SetupError(f"Cannot join the Ray cluster at ray_address {address}: {reason}") from None
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _init(**options: Any) -> None:
+    import ray
+
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    ray.init(logging_level=logging.ERROR, **options)
+    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler would skip the draining of requests
+
+
+def _check_gpus(settings: Settings, gpus: int) -> None:
+    """A cluster that cannot grow would leave such replicas pending for ever."""
+    if settings.device == "cuda" and gpus == 0:
+        raise SetupError("device is cuda, but this machine has no GPU that torch can use.")
+    for name in ("replicas", "max_replicas"):
+        count = getattr(settings, name) or 0
+        if settings.device != "cpu" and 0 < gpus < count:
+            raise SetupError(f"{name} is {count}, but each replica needs a GPU and this machine has {gpus}.")
+
+
+def _home_caches() -> dict[str, str]:
+    """Replicas get another HOME, and must still find models, hub token, packages and compiled kernels."""
+    home = Path.home()
+    return {
+        "XDG_CACHE_HOME": str(home / ".cache"),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "TRITON_HOME": str(home),
+        "CUDA_CACHE_PATH": str(home / ".nv" / "ComputeCache"),
+    }
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+@contextmanager
+def _no_process_left() -> Iterator[None]:
+    """Ray ends its own children, and leaves theirs to notice in a few seconds, or never if frozen."""
+    import ray
+
+    others = set(psutil.Process().children(recursive=True))
+    try:
+        yield
+    finally:
+        stop_signals = (signal.SIGINT, signal.SIGTERM)
+        handlers = {number: signal.signal(number, signal.SIG_IGN) for number in stop_signals}
+        started = set(psutil.Process().children(recursive=True)) - others
+        ray.shutdown()
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(started, timeout=2)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

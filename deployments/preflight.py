@@ -1,0 +1,37 @@
+"""What can be refused in a moment, before a cluster is started for it."""
+
+import socket
+
+from sameseed.protocol.checkpoint import Checkpoint, open_checkpoint
+from sameseed.protocol.errors import SetupError
+from sameseed.protocol.settings import Settings
+from sameseed.protocol.watermark import read_keys
+from sameseed.workers.families import check_supported
+
+
+def check_ports(settings: Settings) -> None:
+    """On a joined cluster the ports are other machines', or are rightly held by its proxy."""
+    if settings.ray_address is None:
+        check_port("port", settings.host, settings.port)
+    if settings.metrics_port is not None:
+        check_port("metrics_port", "127.0.0.1", settings.metrics_port)
+
+
+def check_port(name: str, host: str, port: int) -> None:
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # a last run's closed connections linger
+        try:
+            probe.bind((host, port))
+        except OSError as error:
+            raise SetupError(f"Cannot listen on host {host}, {name} {port}: {error.strerror}.") from None
+
+
+def check_model(settings: Settings, *, weights: bool) -> Checkpoint:
+    """Resolve the revision that every replica will load. Weights are fetched only for a usable model."""
+    checkpoint = open_checkpoint(settings.model, settings.revision)
+    check_supported(checkpoint.config)
+    checkpoint.context_length(settings.max_model_len)
+    if weights:
+        read_keys(settings)  # replicas on this machine will read the same file
+        open_checkpoint(settings.model, checkpoint.revision, weights=True)
+    return checkpoint

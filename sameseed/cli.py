@@ -1,0 +1,39 @@
+"""The `sameseed` command."""
+
+import sys
+from typing import NoReturn
+
+import typer
+
+from sameseed.commands.check import check
+from sameseed.commands.detect import detect
+from sameseed.commands.flags import spell_out_switches
+from sameseed.commands.serve import serve
+from sameseed.protocol.errors import SetupError
+
+COULD_NOT_START = 2
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(serve)
+app.command()(detect)
+app.command()(check)
+
+
+@app.callback()
+def describe() -> None:
+    """An LLM inference server where one request has one answer."""
+
+
+def main() -> NoReturn:
+    try:
+        status = app(list(spell_out_switches(sys.argv[1:])) or ["--help"], standalone_mode=False)
+    except SetupError as error:
+        _fail(str(error))
+    except typer.TyperException as error:
+        _fail(error.format_message())
+    sys.exit(status)
+
+
+def _fail(message: str) -> NoReturn:
+    print("sameseed:", " ".join(message.split()), file=sys.stderr)
+    sys.exit(COULD_NOT_START)

@@ -1,0 +1,58 @@
+"""`sameseed serve`."""
+
+import json
+import shlex
+import time
+from contextlib import suppress
+
+from sameseed.commands.flags import with_settings
+from sameseed.commands.terminal import interrupt_on_signals, say
+from sameseed.protocol.options import OPTIONS
+from sameseed.protocol.settings import Settings
+
+APPLICATION = "sameseed"
+
+
+@with_settings(OPTIONS, model_argument=True)
+def serve(settings: Settings) -> None:
+    """Serve a model over HTTP until interrupted."""
+    interrupt_on_signals()
+    with suppress(KeyboardInterrupt):
+        _serve(settings)
+
+
+def _serve(settings: Settings) -> None:
+    from sameseed.deployments.cluster import connected
+    from sameseed.deployments.preflight import check_model, check_ports
+
+    started = time.monotonic()
+    check_ports(settings)
+    say(f"Fetching {settings.model}")
+    checkpoint = check_model(settings, weights=settings.ray_address is None)
+    say("Joining the Ray cluster" if settings.ray_address else "Starting Ray")
+    with connected(settings):
+        # Ray reads the environment that `connected` prepares when it is first imported.
+        from sameseed.deployments.app import http_application
+        from sameseed.deployments.launch import running, serving_http
+
+        application = http_application(settings, checkpoint)
+        with serving_http(settings), running(application, APPLICATION, settings, report=say):
+            say(f"Ready in {time.monotonic() - started:.0f} s")
+            print(_greeting(settings), flush=True)
+            _wait_for_interrupt()
+
+
+def _wait_for_interrupt() -> None:
+    with suppress(KeyboardInterrupt):
+        while True:
+            time.sleep(3600)
+    say("Finishing open requests. Interrupt again to stop at once.")
+
+
+def _greeting(settings: Settings) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    url = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
+    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
+    body = json.dumps({"prompt": "Once upon a time", "max_tokens": 32, "seed": 7})
+    curl = f"curl {shlex.quote(url + '/v1/completions')}{key} -d {shlex.quote(body)}"
+    return f"\nServing {settings.model} at {url}\n\n  {curl}\n"

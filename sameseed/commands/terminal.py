@@ -1,0 +1,18 @@
+"""How a long-running command talks to its user, and hears that it should stop."""
+
+import signal
+import sys
+
+
+def say(message: str) -> None:
+    """Progress goes to standard error, so that standard output holds only results."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def interrupt_on_signals() -> None:
+    """Make every polite request to stop a KeyboardInterrupt, so that one path cleans up."""
+    # A shell starts background jobs with SIGINT ignored, so Python's own handler may be missing.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # ignored under nohup
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
