@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# torch's idle threads would spin on the cores that the engine and the servers need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture(scope="session")
