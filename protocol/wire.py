@@ -3,6 +3,9 @@
 import codecs
 import json
 import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -12,10 +15,13 @@ from msgspec import Raw
 from sameseed.protocol.errors import RequestError
 
 Json = dict[str, Any]
+_Path = tuple[str | int, ...]
 
 _split = msgspec.json.Decoder(dict[str, Raw]).decode
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+_LENIENT_JSON = re.compile(rb"NaN|Infinity|\\u[dD]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _LINE_BREAKS = [(char.encode(), f"\\u{ord(char):04x}".encode()) for char in "\u2028\u2029\u0085"]
 
 
@@ -65,25 +71,23 @@ def excerpt(text: str, length: int = 80) -> str:
 
 
 def _malformed(document: bytes, error: Exception) -> RequestError:
-    # Python's json writes NaN and Infinity, which are not JSON. Their writer deserves the field's name.
-    if b"NaN" in document or b"Infinity" in document:
-        try:
-            path = _path_to_non_finite(json.loads(document))
-        except (ValueError, RecursionError):
-            path = None
-        if path and isinstance(path[0], str) and path[0].isidentifier():
-            where = path[0] + "".join(
-                f"[{key if isinstance(key, int) else excerpt(key)}]" for key in path[1:]
-            )
-            return RequestError(f"{where} must be a finite number.", path[0])
+    # Common encoders write NaN, and half of an emoji that was cut in two. Their users deserve the field's name.
+    found = None
+    if _LENIENT_JSON.search(document):
+        with suppress(ValueError, RecursionError):
+            found = next(_unreadable(json.loads(document)), None)
+    match found:
+        case ((str(name), *keys), problem) if name.isidentifier():
+            where = "".join(f"[{key if isinstance(key, int) else excerpt(key)}]" for key in keys[:8])
+            return RequestError(f"{name[:80]}{where} {problem}.", name[:80])
     return RequestError(f"The body is not valid JSON in UTF-8: {error}")
 
 
-def _path_to_non_finite(value: Any) -> list[str | int] | None:
-    if isinstance(value, float):
-        return None if math.isfinite(value) else []
-    if isinstance(value, dict | list):
+def _unreadable(value: Any, path: _Path = ()) -> Iterator[tuple[_Path, str]]:
+    if isinstance(value, float) and not math.isfinite(value):
+        yield path, "must be a finite number"
+    elif isinstance(value, str) and _SURROGATE.search(value):
+        yield path, "holds half of a surrogate pair, which is not text"
+    elif isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if (path := _path_to_non_finite(item)) is not None:
-                return [key, *path]
-    return None
+            yield from _unreadable(item, (*path, key))

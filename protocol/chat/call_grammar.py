@@ -49,7 +49,7 @@ def _call_rules(form: ToolFormat, several: bool, vocabulary: Vocabulary) -> list
 
 def _start_with_text(form: ToolFormat, vocabulary: Vocabulary) -> str:
     if not form.start:
-        return 'start: calls | PROSE\nPROSE: /(?s:.*)/ & ~/\\s*\\{\\s*"(name|type)"(?s:.*)/'
+        return "start: calls | PROSE?\nPROSE: /\\s*[^{\\s](?s:.*)/"  # a brace opens a call
     if is_special(form.start, vocabulary):
         return f"start: TEXT calls?\n{_ANY_TEXT}"
     marker = grammar.literal(form.start, vocabulary)

@@ -57,8 +57,9 @@ class CallReader:
                 content += self._settle(event["text"])
             elif event["type"] == "region_close" and event["field"] == "calls":
                 start, lead, body, end = event["value"]
-                found = self._read(lead + body)
-                if self._settled + len(start + lead + body.rstrip()) > self._delivered:
+                document = self._without_cut_marker(lead + body)
+                found = self._read(document)
+                if self._settled + len(start + document) > self._delivered:
                     calls += found
                 new = self._settle(start + lead + body + end)
                 content += "" if found else new
@@ -68,6 +69,11 @@ class CallReader:
         """Pass over the next stretch of text, and return the part that the caller does not have."""
         start, self._settled = self._settled, self._settled + len(text)
         return text[max(self._delivered - start, 0) :]
+
+    def _without_cut_marker(self, body: str) -> str:
+        """A call counts from its last brace on, even if the reply is cut inside the marker after it."""
+        document, brace, tail = body.rpartition("}")
+        return document + brace if self._form.end.startswith(tail.strip()) else body.rstrip()
 
     def _read(self, document: str) -> list[ToolCall]:
         try:
@@ -101,9 +107,10 @@ def _response_template(form: ToolFormat) -> Any:
 
     verbatim = {"content": "text", "content_args": {"strip": False}, "repeats": True}
     calls = {
-        "open_pattern": form.start_pattern,
-        "close_pattern": form.end_pattern,
+        "open_pattern": "(?P<lead>)(?P<end>)" + form.start_pattern,  # empty, unless captured again
         "transform": ["{start}", "{lead}", "{content}", "{end}"],
     }
+    if form.end_pattern:
+        calls["close_pattern"] = form.end_pattern
     fields = {"content": verbatim, "calls": verbatim | calls}
     return load_response_template({"start_anchor_pattern": r"\A", "fields": fields})

@@ -3,9 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# A JSON string is skipped whole, so that a marker inside an argument ends nothing.
-_SKIP_STRINGS = r'"(?:[^"\\\n]|\\.)*+"(*SKIP)(*FAIL)|'
-
 
 @dataclass(frozen=True)
 class ToolFormat:
@@ -15,8 +12,8 @@ class ToolFormat:
     end: str
     arguments_key: str
     several: Literal["repeated", "array", "never"]
-    start_pattern: str
-    end_pattern: str = r"(?P<end>\Z)"
+    start_pattern: str  # its group `start` is the marker, and `lead` any JSON that it took to see the call
+    end_pattern: str | None = None  # if the calls do not run to the end of the reply
     id_prefix: str = "call_"
     id_length: int = 24
 
@@ -26,8 +23,9 @@ HERMES = ToolFormat(
     end="</tool_call>",
     arguments_key="arguments",
     several="repeated",
-    start_pattern=r"(?P<start>\s*<tool_call>)(?P<lead>)",
-    end_pattern=_SKIP_STRINGS + r"(?P<end></tool_call>\s*|\Z)",
+    start_pattern=r"(?P<start>\s*<tool_call>)",
+    # An argument may quote the marker, but no JSON string has it beside a raw line break or the reply's end.
+    end_pattern=r"(?P<end>(?<=\n)</tool_call>\s*|</tool_call>(?:\n\s*|(?=<tool_call>)|\Z))",
 )
 LLAMA3 = ToolFormat(
     start="",
@@ -41,7 +39,7 @@ MISTRAL = ToolFormat(
     end="",
     arguments_key="arguments",
     several="array",
-    start_pattern=r"(?P<start>\s*\[TOOL_CALLS\])(?P<lead>)",
+    start_pattern=r"(?P<start>\s*\[TOOL_CALLS\])",
     id_prefix="",  # Mistral's templates refuse any id but nine letters and digits
     id_length=9,
 )

@@ -39,11 +39,14 @@ class Chat(OpenAIDialect):
         echoes = self.presentation.echo and not options.completion_token_ids
         goes_on = conversation.continue_final_message or final.role == "assistant"
         self._echoed = text_of(final.content) if echoes and goes_on else ""
+        self._no_text = None if conversation.tools else ""  # so that a message of calls alone adds up to null
 
     def _choice(self, choice: Choice, piece: Piece) -> Json:
         text = self._echoed + piece.text if piece.first else piece.text
         written = (
-            {"delta": _delta(text, piece)} if self.delivery.stream else {"message": _message(text, piece)}
+            {"delta": _delta(text or self._no_text, piece)}
+            if self.delivery.stream
+            else {"message": _message(text, piece)}
         )
         if self.query.options.logprobs is None:
             return written | {"logprobs": None}
@@ -61,10 +64,8 @@ def _message(text: str, piece: Piece) -> Json:
     return message
 
 
-def _delta(text: str, piece: Piece) -> Json:
-    delta: Json = {"role": "assistant"} if piece.first else {}
-    if text or not (piece.calls or piece.reasoning):
-        delta["content"] = text
+def _delta(text: str | None, piece: Piece) -> Json:
+    delta: Json = {"role": "assistant", "content": text} if piece.first else {"content": text}
     if piece.calls:
         delta["tool_calls"] = [{"index": call.index} | _call(call) for call in piece.calls]
     return delta | _reasoning(piece)

@@ -1,0 +1,51 @@
+"""One server for all the tests of this folder: a tiny random model with reasoning, tools and a watermark."""
+
+import pytest
+
+from sameseed import LLM
+from tests.api.client import Client
+from tests.api.models import agent_tokenizer
+from tests.checkpoints import tiny_checkpoint
+from tests.servers import serve
+
+KEY = "first-secret-key"
+NAME = "team/tiny"
+CONTEXT = 2048
+
+
+@pytest.fixture(scope="package")
+def tokenizer():
+    return agent_tokenizer()
+
+
+@pytest.fixture(scope="package")
+def settings(tmp_path_factory, tokenizer):
+    folder = tmp_path_factory.mktemp("agent")
+    (folder / "key").write_text("42")
+    return {
+        "model": str(tiny_checkpoint(folder / "model", tokenizer=tokenizer, max_position_embeddings=CONTEXT)),
+        "served_model_name": [NAME, "other"],
+        "watermark_key_file": str(folder / "key"),
+        "watermark_algorithm": "dual_key_gumbel",
+        "watermark_detect_route": True,
+        "logit_bias_presets": {"short": {"logit_bias": {"2": 100}}},
+        "speculate": 2,
+        "max_slots": 4,
+        "max_reply_bytes": 1 << 20,
+    }
+
+
+@pytest.fixture(scope="package")
+def server(cluster, settings):
+    with serve(**settings, cluster=cluster, api_key=[KEY, "second-secret-key"]) as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def client(server):
+    return Client(server.url, KEY)
+
+
+@pytest.fixture(scope="package")
+def llm(settings):
+    return LLM(**settings)

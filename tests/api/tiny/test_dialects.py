@@ -1,0 +1,147 @@
+"""Every door gives the same reply, and SGLang's and Triton's keep their own shapes."""
+
+import itertools
+import json
+import re
+
+import pytest
+
+from tests.api.client import user
+from tests.api.models import END
+from tests.api.tiny.conftest import NAME
+
+TRITON = f"/v2/models/{NAME}/generate"
+TRITON_STREAM = "/v2/models/ensemble/versions/1/generate_stream"
+
+
+def joined(events, key):
+    return "".join(event[key] for event in events if key in event)
+
+
+@pytest.mark.parametrize("cut", [0, 9])
+def test_one_seeded_request_through_every_door(client, llm, tokenizer, cut):
+    prompt = tokenizer.apply_chat_template(user("Hello"), add_generation_prompt=True, tokenize=False)
+    fields = {"seed": 11, "temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.2, "ignore_eos": True}
+    fields["completion_token_ids"] = llm.generate(prompt, max_tokens=24, **fields)[0].token_ids[:cut]
+    sglang = {"text": prompt, "sampling_params": fields | {"max_new_tokens": 24}}
+    triton = {"text_input": prompt, "max_tokens": 24, "parameters": fields, "exclude_input_in_output": True}
+    responses = {"input": "Hello", "max_output_tokens": 24} | fields
+    texts = [
+        llm.generate(prompt, max_tokens=24, **fields)[0].text,
+        llm.chat(user("Hello"), max_tokens=24, **fields)[0].text,
+        client.complete(prompt, max_tokens=24, **fields).text,
+        client.chat(max_tokens=24, **fields).text,
+        client.json("/v1/responses", responses)["output"][0]["content"][0]["text"],
+        joined(client.request("/v1/responses", responses | {"stream": True}).events, "delta"),
+        client.json("/generate", sglang)["text"],
+        client.request("/generate", sglang | {"stream": True}).events[-1]["text"],
+        client.json(TRITON, triton)["text_output"],
+        joined(client.request(TRITON_STREAM, triton).events, "text_output"),
+    ]
+    assert texts[0]
+    assert texts == [texts[0]] * len(texts)
+    assert client.complete().envelopes[0]["system_fingerprint"] == llm.system_fingerprint
+
+
+def test_a_responses_stream_carries_every_id(client):
+    body = {
+        "input": "Hello",
+        "max_output_tokens": 80,
+        "seed": 1,
+        "ignore_eos": True,
+        "return_token_ids": True,
+    }
+    events = client.request("/v1/responses", body | {"stream": True, "stream_interval": 1}).events
+    sent = [token for event in events for token in event.get("token_ids", [])]
+    assert len(sent) > 70
+    assert sent == events[-1]["response"]["token_ids"][: len(sent)]
+
+
+def test_sglang_streams_cumulatively_to_its_default_length(client):
+    body = {"input_ids": [5, 6], "sampling_params": {"sampling_seed": 4, "ignore_eos": True}}
+    response = client.request("/generate", body | {"stream": True, "stream_interval": 16})
+    assert response.text.endswith("data: [DONE]\n\n")
+    for earlier, later in itertools.pairwise(response.events):
+        assert later["text"].startswith(earlier["text"])
+        assert earlier["meta_info"]["finish_reason"] is None
+    whole = client.json("/generate", body)
+    assert response.events[-1]["output_ids"] == whole["output_ids"]
+    expected = {
+        "prompt_tokens": 2,
+        "completion_tokens": 128,
+        "seed": 4,
+        "finish_reason": {"type": "length", "length": 128},
+    }
+    assert whole["meta_info"].items() >= expected.items()
+
+
+def test_sglang_scores_a_prompt_without_generating(client):
+    body = {"input_ids": [5, 6, 7, 8], "return_logprob": True, "logprob_start_len": 1, "top_logprobs_num": 2}
+    meta = client.json("/generate", body | {"sampling_params": {"max_new_tokens": 0}})["meta_info"]
+    values = client.complete([5, 6, 7, 8], max_tokens=0, echo=True, logprobs=0).logprobs["token_logprobs"]
+    assert meta["input_token_logprobs"] == [[None, 6, None], [values[2], 7, None], [values[3], 8, None]]
+    assert [top and len(top) for top in meta["input_top_logprobs"]] == [None, 2, 2]
+    assert meta["output_token_logprobs"] == []
+
+
+def test_sglang_batches_and_constraints(client):
+    results = client.json("/generate", {"text": ["a", "b"], "sampling_params": {"regex": "[0-9]{3}"}})
+    assert [bool(re.fullmatch("[0-9]{3}", result["text"])) for result in results] == [True, True]
+    assert results[0]["meta_info"]["finish_reason"] == {"type": "stop", "matched": END}
+    body = {"text": "a", "sampling_params": {"json_schema": '{"type": "boolean"}'}}
+    assert isinstance(json.loads(client.json("/generate", body)["text"]), bool)
+    assert (
+        client.refusal("/generate", {"text": "a", "sampling_params": {"max_new_tokens": -1}})["param"]
+        == "max_new_tokens"
+    )
+    assert client.json("/get_model_info")["is_generation"]
+
+
+@pytest.mark.parametrize("bad_words", ["", ["1."]])
+def test_tritons_two_routes_agree_without_a_seed(client, bad_words):
+    guide = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": r"([第五项😀]{2}1[.,]){8}"}
+    body = {
+        "text_input": "请重复",
+        "id": "mine",
+        "max_tokens": 200,
+        "bad_words": bad_words,
+        "stop_words": "",
+    } | guide
+    whole, response = client.json(TRITON, body), client.request(TRITON_STREAM, body | {"stream_interval": 1})
+    assert whole["text_output"] == "请重复" + joined(response.events, "text_output")
+    assert ("1." in whole["text_output"]) != bool(bad_words)
+    assert whole.items() >= {"id": "mine", "model_name": NAME, "model_version": "1"}.items()
+    assert "[DONE]" not in response.text
+
+
+def test_tritons_spellings(client):
+    def output(**fields):
+        body = {"text_input": "a", "sampling_param_max_tokens": 3, "pad_id": 2, "return_token_ids": True}
+        return client.json(TRITON, body | fields)["token_ids"]
+
+    assert (
+        output(random_seed=5) == output(sampling_param_seed=5) == output(parameters={"seed": 5}) != output()
+    )
+    assert output(logit_bias={"9": 100}, end_id=9) == [9]
+    assert output(logit_bias={END: 100}, end_id=-1) == [END] * 3
+    assert len(output(logit_bias={END: 100}, end_id=END, min_length=1)) == 2
+    body = {"text_input": "a", "max_tokens": 3, "logit_bias": {"9": 100}, "stream_interval": 1}
+    cumulative = client.request(TRITON_STREAM, body | {"accumulate_tokens": True}).events
+    (single,) = client.request(TRITON_STREAM, body | {"streaming": False}).events
+    assert [event["text_output"] for event in cumulative] == [
+        single["text_output"][:size] for size in (1, 2, 3)
+    ]
+
+
+def test_tritons_metadata_and_errors(client):
+    assert client.json("/v2")["extensions"] == ["generate"]
+    assert client.json(f"/v2/models/{NAME}")["name"] == NAME
+    assert client.request("/v2/models/tensorrt_llm_bls/ready").status == 200
+    for path, body, status, word in [
+        (TRITON, {"text_input": "a", "beam_width": 2}, 400, "beam_width"),
+        (TRITON_STREAM, {"max_tokens": 1}, 400, "text_input"),
+        ("/v2/models/missing/generate", {"text_input": "a"}, 404, "missing"),
+        ("/v2/models/ensemble/versions/2/ready", None, 404, "version"),
+    ]:
+        response = client.request(path, body)
+        assert (response.status, word in response.json["error"]) == (status, True)

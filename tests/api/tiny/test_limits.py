@@ -1,0 +1,134 @@
+"""Keys, limits, logs, and clients that leave."""
+
+import json
+import socket
+from contextlib import contextmanager
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.api.client import CHAT, COMPLETIONS, user
+from tests.api.tiny.conftest import CONTEXT, KEY
+from tests.servers import wait_for
+
+
+@contextmanager
+def raw_post(client, body, length=None, headers=""):
+    address = urlsplit(client.url)
+    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\n{headers}"
+    with socket.create_connection((address.hostname, address.port), timeout=120) as connection:
+        connection.sendall(f"{head}Content-Length: {length or len(body)}\r\n\r\n".encode() + body)
+        yield connection
+
+
+def nested(depth):
+    """A body with `depth` levels. The brackets and quotes in its strings are no levels."""
+    return {
+        "prompt": '\\"[[{{' * 40,
+        "max_tokens": 1,
+        "metadata": json.loads("[" * (depth - 1) + "]" * (depth - 1)),
+    }
+
+
+def test_only_the_health_routes_are_open(client):
+    paths = client.json("/openapi.json")["paths"]
+    stranger = replace(client, key=None)
+    statuses = {
+        path: stranger.request(path.replace("{name}", "other"), {} if "post" in methods else None).status
+        for path, methods in (paths | {"/openapi.json": {}}).items()
+    }
+    open_paths = {"/health", "/ready", "/v2/health/live", "/v2/health/ready"}
+    assert statuses == {path: 200 if path in open_paths else 401 for path in statuses}
+    assert replace(client, key=KEY + "é").refusal("/v1/models", None, 401)["code"] == "invalid_api_key"
+    assert replace(client, key="second-secret-key").request("/v1/models").status == 200
+
+
+@pytest.mark.parametrize(
+    ("within", "past"),
+    [
+        (nested(64), nested(65)),
+        ({"stop": ["x"] * 64}, {"stop": ["x"] * 65}),
+        ({"stop": "é" * 512}, {"stop": "é" * 513}),
+        ({"bad_words": ["x"] * 4096}, {"bad_words": ["x"] * 4097}),
+        ({"bad_words": ["x" * 1024]}, {"bad_words": ["x" * 1025]}),
+        ({"prompt": ["a"] * 8, "n": 128}, {"prompt": ["a"] * 1025}),
+    ],
+    ids=["depth", "stops", "stop bytes", "bad words", "bad word bytes", "sequences"],
+)
+def test_each_limit_holds_exactly(client, within, past):
+    base = {"prompt": "Hello", "max_tokens": 1}
+    assert client.json(COMPLETIONS, base | within)["choices"]
+    client.refusal(COMPLETIONS, base | past)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"[]", b"{", b'{"prompt": "\xff"}', b'{"\xff": 1}', b'{"logit_bias":' + b"[" * 200_000],
+    ids=range(6),
+)
+def test_a_body_that_is_not_a_json_object(client, body):
+    client.refusal(COMPLETIONS, body)
+
+
+def test_a_body_is_json_whatever_its_content_type(client):
+    body = b'\xef\xbb\xbf{"prompt": "Hello"}'
+    assert client.request(COMPLETIONS, body, {"content-type": "text/plain"}).status == 200
+
+
+def test_a_body_that_is_too_large_is_refused_before_it_is_sent(client):
+    with raw_post(client, b"{", length=(16 << 20) + 1) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_a_hopeless_prompt_is_not_read_to_its_end(client):
+    message = client.refusal(CHAT, {"messages": user("The cat sat. " * 800_000)})["message"]
+    assert message.startswith("prompt is too long: ")
+    assert f"maximum context length is {CONTEXT} tokens. Counting stopped after" in message
+
+
+def test_a_reply_is_capped(client):
+    body = {
+        "messages": user("Hello"),
+        "ignore_eos": True,
+        "logprobs": True,
+        "top_logprobs": 20,
+        "n": 4,
+        "max_tokens": 400,
+    }
+    assert client.refusal(CHAT, body, 413)["code"] == "reply_too_large"
+    streamed = client.request(CHAT, body | {"stream": True})
+    assert streamed.events[-1]["error"]["code"] == "reply_too_large"
+    assert "[DONE]" not in streamed.text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_the_slots(client, server, stream):
+    # Left running, these would hold every slot for far longer than the next request's timeout.
+    body = {"prompt": ["a"] * 8, "n": 128, "max_tokens": CONTEXT, "ignore_eos": True, "stream": stream}
+    left_before = server.log.count(": 499 in")
+    unwatched = "x-request-disconnect-disabled: ?1\r\n"  # Serve itself would cancel the request otherwise
+    with raw_post(client, json.dumps(body).encode(), headers=unwatched) as connection:
+        if stream:
+            assert connection.recv(12) == b"HTTP/1.1 200"
+        else:
+            client.json("/tokenize", {"prompt": "By now the other request has arrived."})
+    wait_for(lambda: server.log.count(": 499 in") > left_before)
+    assert client.complete(max_tokens=1).token_ids
+
+
+def test_the_log_has_request_ids_and_no_secrets(client, server):
+    responses = [
+        client.request(COMPLETIONS, {"prompt": "confidential words"}),
+        client.request(COMPLETIONS, {"prompt": "confidential words", "confidential": 1}),
+    ]
+    ids = [response.headers["x-sameseed-request-id"] for response in responses]
+    assert ids[0] in responses[0].json["id"]
+    wait_for(lambda: all(request_id in server.log for request_id in ids))
+    assert "confidential" not in server.log
+    assert "secret-key" not in server.log
+
+
+def test_unknown_routes_answer_in_json(client):
+    assert client.refusal("/v1/embeddings", {}, 404)["type"] == "not_found_error"
+    client.refusal(COMPLETIONS, None, 405)
