@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
 from sameseed.protocol.errors import RequestError
+from sameseed.protocol.grammar_trial import survives
 from sameseed.protocol.vocabulary import Vocabulary
 
 # One space, or a new line and its indentation. With no bound, a model can write whitespace for ever.
@@ -14,6 +16,8 @@ WHITESPACE = r"\x20|\x0A[\x20\x09]{0,32}"
 # By default llguidance allows one tokenization of fixed text, so a ban on one of its tokens would leave none.
 OPTIONS = '%llguidance {"no_forcing": true}'
 MAX_ERROR_LENGTH = 400
+MAX_GBNF_LENGTH = 64 << 10  # the converter's time grows with the square of this
+SAFE_LENGTH = 4 << 10  # a grammar this short cannot nest deeply enough to need a trial
 
 Schema = dict[str, Any] | bool | str
 
@@ -48,6 +52,8 @@ def from_grammar(text: str, param: str) -> str:
 
     _check_text(text, param)
     if re.search(r"(?m)^[ \t]*root\s*::=", text):
+        if len(text) > MAX_GBNF_LENGTH:
+            raise RequestError(f"{param} is over {MAX_GBNF_LENGTH} characters of GBNF; use Lark", param)
         try:
             text = gbnf_to_lark(text)
         except Exception as error:  # the converter raises bare Exceptions
@@ -87,10 +93,13 @@ def explain(error: str) -> str:
     return _brief(re.split(r"\n +\d+ \| |\n<state>", error)[0])
 
 
+@lru_cache(maxsize=16)  # clients send the same tools and formats again and again
 def _checked(lark: str, param: str, *, own_text: bool = False) -> str:
     from llguidance import LLMatcher
 
     grammar = LLMatcher.grammar_from_lark(f"{lark}\n{OPTIONS}\n")
+    if len(lark) > SAFE_LENGTH and not survives(grammar):
+        raise RequestError(f"{param} cannot be used: it is too deep or too complex to compile", param)
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     if failed:
         # A line and column help only in text that the user wrote.
@@ -107,4 +116,6 @@ def _check_text(text: str, param: str) -> None:
 
 
 def _brief(message: str) -> str:
-    return " ".join(message.split())[:MAX_ERROR_LENGTH]
+    """The middle goes, since a message that quotes a long pattern gives its reason last."""
+    message, half = " ".join(message.split()), MAX_ERROR_LENGTH // 2
+    return message if len(message) <= MAX_ERROR_LENGTH else f"{message[:half]} ... {message[-half:]}"

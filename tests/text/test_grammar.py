@@ -158,6 +158,8 @@ def test_reasoning_is_free_but_for_ending_the_reply_or_running_past_the_marker()
         (grammar.from_grammar, "start: a\na: gone", r"at 2\(.*gone"),
         (grammar.from_grammar, "root ::= gone", "gone"),
         (grammar.from_grammar, "hello", "first rule"),
+        pytest.param(grammar.from_grammar, "root ::= " + '"a" ' * 20_000, "use Lark", id="long GBNF"),
+        pytest.param(grammar.from_regex, "a" * 5000 + "(", "unclosed group", id="long regex"),
     ],
 )
 def test_a_bad_grammar_is_refused_with_its_reason(compile_, source, reason):
@@ -165,6 +167,19 @@ def test_a_bad_grammar_is_refused_with_its_reason(compile_, source, reason):
         compile_(source, "field")
     assert refusal.value.param == "field"
     assert "\n" not in refusal.value.message
+
+
+def test_a_chain_of_references_that_would_overflow_the_stack_is_refused():
+    def schema(length):
+        chain = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(length)}
+        return {"$defs": chain | {f"d{length}": {"type": "null"}}, "$ref": "#/$defs/d0"}
+
+    assert grammar.from_json_schema(schema(200), "schema")
+    with pytest.raises(RequestError, match="too deep"):
+        grammar.from_json_schema(schema(30_000), "schema")
+    rules = "".join(f'\nr{n}: "a" r{n + 1}' for n in range(30_000))
+    with pytest.raises(RequestError, match="too deep"):
+        grammar.from_grammar(f'start: r0{rules}\nr30000: "a"', "grammar")
 
 
 def test_a_schema_is_never_fetched():
