@@ -10,22 +10,27 @@ from sameseed.protocol.errors import RequestError
 # Windows-1252 shows as a few bytes that are not UTF-8. Many mean some other encoding, which we do not guess.
 MAX_STRAY_SHARE = 0.1
 WINDOWS_1252 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(0x80, 0x100)}
-ONLY_NUMBERS = re.compile(r"[\s0-9,;.\[\]\"-]*")
-SEPARATORS = re.compile(r"[\s,;]+")
+IDS_FIELD = re.compile(r'"token_ids"\s*:\s*(\[[^\]]*\]?|\w*)')
+FENCE_OR_COMMENT = re.compile(r"^[ \t]*(```|#|//).*", re.MULTILINE)
+NUMBER = re.compile(r'[\["]*-?[0-9.]+[\]"]*|\[\]')
+TOKEN_ID = re.compile(r'"?([0-9]{1,10})(\.0)?"?')
 
 
 def read_reply(data: bytes, read_as: Literal["auto", "text", "ids"], encoding: str | None) -> str | list[int]:
-    """Text, or ids: as separated numbers, a JSON array, or a JSON object with `token_ids`."""
-    text = _decode(data, encoding).removeprefix("\ufeff")
+    """Text, or ids: as separated numbers, a JSON array, or the one `token_ids` field of a JSON document."""
+    text = re.sub(r"\r+\n|\r", "\n", _decode(data, encoding)).removeprefix("\ufeff").removesuffix("\x1a")
     if not text.strip():
         raise RequestError("it is empty")
     if read_as != "text":
-        if (ids := _token_ids_field(text)) is not None:
-            return ids
-        if read_as == "ids" or ONLY_NUMBERS.fullmatch(text):
-            return _numbers(text)
-    # Models write composed characters and bare line feeds, and it is the editor that adds a last one.
-    return unicodedata.normalize("NFC", re.sub(r"\r+\n|\r", "\n", text)).rstrip("\n\x1a")
+        fields = IDS_FIELD.findall(text)
+        if len(fields) > 1:
+            raise RequestError(f"it has {len(fields)} token_ids fields; give one reply at a time")
+        items = _items(fields[0] if fields else text)
+        # A damaged list of ids must be refused. Scored as text, it would pass for unmarked.
+        if fields or read_as == "ids" or 2 * sum(bool(NUMBER.fullmatch(item)) for item in items) > len(items):
+            return [_token_id(item) for item in items or [""]]
+    # Undo what editors and web pages do to text, and models hardly ever.
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").rstrip()
 
 
 def _decode(data: bytes, encoding: str | None) -> str:
@@ -37,7 +42,7 @@ def _decode(data: bytes, encoding: str | None) -> str:
         raise RequestError(f"it cannot be read as {found}: {error}") from None
     text = data.decode(errors="surrogateescape")
     if "\0" in text or len(re.findall("[\udc80-\udcff]", text)) > MAX_STRAY_SHARE * len(text):
-        raise RequestError("it is not Unicode text; name its encoding with --encoding")
+        raise RequestError("it is not Unicode text; if it is in another encoding, give --encoding")
     return text.translate(WINDOWS_1252)
 
 
@@ -50,24 +55,15 @@ def _unicode_form(data: bytes) -> str:
     return found
 
 
-def _token_ids_field(text: str) -> list[int] | None:
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    if not isinstance(content, dict) or "token_ids" not in content:
-        return None
-    if not isinstance(content["token_ids"], list) or not content["token_ids"]:
-        raise RequestError("its token_ids must be a list of ids")
-    return content["token_ids"]
-
-
-def _numbers(text: str) -> list[int]:
-    text = text.strip()
-    if text.startswith("[") and text.endswith("]"):
+def _items(text: str) -> list[str]:
+    text = FENCE_OR_COMMENT.sub("", text).strip()
+    if text.startswith("[") and text.endswith("]") and text[1:-1].strip():
         text = text[1:-1]
-    items = [item.strip('"') for item in SEPARATORS.split(text) if item]
-    for item in items or [""]:
-        if not re.fullmatch("[0-9]{1,10}", item):
-            raise RequestError(f"{item!r:.40} is not a token id; for text, give --read-as text")
-    return list(map(int, items))
+    return re.findall(r"[^\s,;]+", text)
+
+
+def _token_id(item: str) -> int:
+    match = TOKEN_ID.fullmatch(item)
+    if match is None:
+        raise RequestError(f"{item!r:.40} is not a token id; if this is text, give --read-as text")
+    return int(match[1])

@@ -27,7 +27,7 @@ def detect(
     watermark_context_width: Annotated[str | None, _setting("watermark_context_width")] = None,
     config: Annotated[Path | None, typer.Option(help="The server's YAML settings.")] = None,
     read_as: Annotated[
-        Literal["auto", "text", "ids"], typer.Option(help="auto takes a file of only numbers for ids.")
+        Literal["auto", "text", "ids"], typer.Option(help="auto takes a file of mostly numbers for ids.")
     ] = "auto",
     encoding: Annotated[str | None, typer.Option(help="The file's, if it is not Unicode.")] = None,
 ) -> None:

@@ -26,8 +26,9 @@ def test_text_in_any_ordinary_form(encoding, newline, text):
     assert read_reply(text.replace("\n", newline).encode(encoding), "auto", None) == text.rstrip()
 
 
-def test_decomposed_accents_are_composed():
-    assert read_reply(unicodedata.normalize("NFD", TEXT).encode(), "auto", None) == TEXT
+def test_decomposed_accents_and_no_break_spaces_are_undone():
+    pasted = unicodedata.normalize("NFD", TEXT).replace(" ", "\xa0")
+    assert read_reply(pasted.encode(), "auto", None) == TEXT
 
 
 def test_another_encoding_must_be_named():
@@ -38,7 +39,15 @@ def test_another_encoding_must_be_named():
 
 @pytest.mark.parametrize(
     "content",
-    ["[1, 20, 3]", "1 20 3\n", "1,20,3", "1\r\n20\r\n3", '["1", "20", "3",]', '{"token_ids": [1, 20, 3]}'],
+    [
+        "[1, 20, 3]",
+        "1 20 3\n",
+        "1,20,3",
+        "1\r\n20\r\n3",
+        '["1", "20", "3",]',
+        '{"prompt_token_ids": [7], "choices": [{"text": "Hi", "token_ids": [1, 20, 3]}]}',
+        "```json\n// ids\n[1.0, 20, 3]\n```",
+    ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_ids_in_any_ordinary_form(content, encoding):
@@ -56,7 +65,10 @@ def test_ids_in_any_ordinary_form(content, encoding):
         (b"[1, 2", "auto", "not a token id"),
         (b"[]", "auto", "not a token id"),
         (b"1 two", "ids", "'two' is not a token id"),
-        (b'{"token_ids": null}', "auto", "must be a list"),
+        (b'{"token_ids": null}', "auto", "'null' is not a token id"),
+        (b'{"token_ids": [1, 2', "auto", "not a token id"),
+        (b'[{"token_ids": [1]}, {"token_ids": [2]}]', "auto", "one reply at a time"),
+        (b"[1, NaN, 3]", "auto", "'NaN' is not a token id"),
         (gzip.compress(TEXT.encode(), mtime=0), "auto", "not Unicode text"),
     ],
 )
