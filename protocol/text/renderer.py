@@ -60,22 +60,25 @@ class Renderer:
     def push(self, tokens: Iterable[int], last: bool = False) -> Delta:
         """Take the next ids, and return what may be sent now: with `last`, all that is left."""
         cursor = self._cursor
-        for token in tokens:
-            start, in_reasoning = cursor.length, cursor.phase == "reasoning"
-            text = self._scanner.push(cursor, token)
-            if cursor.finish and cursor.finish.reason == "stop" and cursor.stop_span is None:
-                in_reasoning = False
-                if self._include_stop and cursor.finish.matched is not None:
-                    cursor.unfinished += self._pieces[token]
-            self._held.append(_Held(token, start, text, in_reasoning))
+        self._held.extend(map(self._read, tokens))
         delta = Delta()
         settled = cursor.length if last else self._settled()
-        while self._held and (last or self._is_before(self._held[0], settled)):
+        while self._held and (last or self._may_go(self._held[0], settled)):
             self._release(self._held.popleft(), delta)
         if last:
             self._write(cursor.length, cursor.unfinished.decode(errors="replace"), delta)
             cursor.unfinished = b""
         return delta
+
+    def _read(self, token: int) -> _Held:
+        cursor = self._cursor
+        start, in_reasoning = cursor.length, cursor.phase == "reasoning"
+        text = self._scanner.push(cursor, token)
+        finish = cursor.finish
+        is_stop_token = finish is not None and finish.reason == "stop" and cursor.stop_span is None
+        if self._include_stop and finish and finish.matched == token:
+            cursor.unfinished += self._pieces[token]  # decoded with the rest, at the end
+        return _Held(token, start, text, in_reasoning and not is_stop_token)
 
     def _settled(self) -> int:
         """How many characters have their fate decided."""
@@ -85,7 +88,7 @@ class Renderer:
             stop = cursor.length - cursor.stop_span[0]
         return cursor.length - max(stop, len(without_symbols(cursor.marker_tail)))
 
-    def _is_before(self, held: _Held, settled: int) -> bool:
+    def _may_go(self, held: _Held, settled: int) -> bool:
         if self._cursor.finish and len(self._held) == 1:
             return False  # the last token goes with the last text
         if self._cursor.phase == "reasoning" and held.start == settled and not held.text:

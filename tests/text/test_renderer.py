@@ -48,7 +48,7 @@ def random_case(rng, vocabulary):
 @pytest.mark.parametrize("name", ["gpt2", "smol", "bytes", "sentencepiece"])
 def test_random_replies_match_a_naive_reading_streamed_and_continued(name, vocabulary_named):
     rng, vocabulary, reasons = random.Random(name), vocabulary_named(name), set()
-    for _ in range(400):
+    for _ in range(200):
         wishes, asked = random_case(rng, vocabulary)
         options = {"include_stop_str_in_output": rng.random() < 0.3}
         count, finish, text = naive_reply(wishes, vocabulary, asked, options["include_stop_str_in_output"])

@@ -126,6 +126,12 @@ def test_thousands_of_bad_words_on_a_real_vocabulary(gpt2):
             assert (token in options) == encoded.isdisjoint(parts)
 
 
+@pytest.mark.parametrize(("ignore_eos", "banned"), [(False, False), (True, True)])
+def test_a_bad_word_in_the_name_of_an_end_token_counts_only_if_that_is_shown(ignore_eos, banned):
+    rules = Rules(request(bad_words=("<a",), skip_special_tokens=False, ignore_eos=ignore_eos), TINY)
+    assert (0 not in allowed(rules.restrictions()[0], TINY)) == banned
+
+
 def test_a_long_word_that_overlaps_itself():
     rules = Rules(request(bad_words=("x" * 1024,), reply=(1,) * 1022, max_tokens=2000), TINY)
     assert [1 in allowed(found, TINY) for found in rules.restrictions([1])] == [True, False]

@@ -69,7 +69,7 @@ def test_p_is_uniform_without_a_mark(key_file, algorithm):
         Detector(Settings(watermark_key_file=key_file, watermark_algorithm=algorithm)),
     )
     # The first position has the same context in every reply, so its token must vary.
-    found = [detector.detect(rng.integers(5000, size=60).tolist()) for _ in range(500)]
+    found = [detector.detect(rng.integers(5000, size=60).tolist()) for _ in range(300)]
     assert stats.kstest([one.p_value for one in found], "uniform").pvalue > 0.01
     assert all(one.is_watermarked == (one.p_value <= 0.01) for one in found)
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 from sameseed.protocol.bias.masks import Mask, holds, mask_of
 from sameseed.protocol.errors import RequestError
 from sameseed.protocol.messages import Finish, Request
-from sameseed.protocol.text.scanner import Scanner
+from sameseed.protocol.text.scanner import Phase, Scanner
 from sameseed.protocol.vocabulary import Vocabulary
 from sameseed.workers.rules.bad_words import BadWords, shared_bad_words
 
@@ -37,12 +37,13 @@ class Rules:
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         _check_ids(request.reply, vocabulary, "completion_token_ids")
         _check_ids(request.stop_token_ids, vocabulary, "stop_token_ids")
-        self._request, self._size = request, vocabulary.size
+        self._request = request
         self._scanner = Scanner(request, vocabulary, render=False)
         self._cursor = self._scanner.start()
         endings = vocabulary.end_tokens.union(request.stop_token_ids)
         self._endings = mask_of(endings, vocabulary.size) if request.min_tokens else None
         self._bad_words, self._word_state = _bad_words(request, vocabulary), b""
+        self._have_text = _tokens_with_text(request, vocabulary) if self._bad_words else {}
         self._guide = _guide(request, vocabulary)
         self._plain = not (self._bad_words or self._guide or request.reasoning)
         for token in request.reply:
@@ -95,19 +96,9 @@ class Rules:
             return Restriction(forced=reasoning.end[cursor.forcing])
         bans = self._guide.bans(cursor, too_early) if self._guide else too_early
         if self._bad_words:
-            bans = (
-                self._word_bans(self._bad_words) if bans is None else bans | self._word_bans(self._bad_words)
-            )
+            words = self._bad_words.bans(self._word_state) & self._have_text[cursor.phase]
+            bans = words if bans is None else bans | words
         return Restriction(bans)
-
-    def _word_bans(self, words: BadWords) -> Mask:
-        bans, reasoning, phase = words.bans(self._word_state), self._request.reasoning, self._cursor.phase
-        if reasoning and phase != "answer":
-            # A marker is no part of the reasoning or of the answer: a ban on "think" must not take it away.
-            token, *others = reasoning.start if phase == "opening" else reasoning.end
-            if not others and holds(bans, token):
-                return bans & ~mask_of([token], self._size)
-        return bans
 
 
 def _check_ids(tokens: Sequence[int], vocabulary: Vocabulary, param: str) -> None:
@@ -123,6 +114,18 @@ def _bad_words(request: Request, vocabulary: Vocabulary) -> BadWords | None:
         raise RequestError(message, "bad_words")
     words = tuple(word.encode(errors="surrogatepass") for word in request.bad_words if word)
     return shared_bad_words(words, vocabulary, request.skip_special_tokens) if words else None
+
+
+def _tokens_with_text(request: Request, vocabulary: Vocabulary) -> dict[Phase, Mask]:
+    """All but the end tokens and a marker in its place, which a ban on "end" or "think" must leave."""
+    ends = frozenset() if request.ignore_eos else vocabulary.end_tokens
+    markers: dict[Phase, tuple[int, ...]] = {"answer": ()}
+    if request.reasoning:
+        markers |= {"opening": request.reasoning.start, "reasoning": request.reasoning.end}
+    return {
+        phase: ~mask_of(ends.union(marker if len(marker) == 1 else ()), vocabulary.size)
+        for phase, marker in markers.items()
+    }
 
 
 def _guide(request: Request, vocabulary: Vocabulary) -> "Guide | None":
