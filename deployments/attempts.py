@@ -9,9 +9,6 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-import grpc
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from sameseed.deployments.calls import Message, Submission
@@ -137,7 +134,7 @@ class Attempt:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             raise self._lost("cancelled the call") from None
-        except (RayError, RayServeException, grpc.RpcError, StopAsyncIteration) as error:
+        except Exception as error:  # a death reaches us as one of many Ray, gRPC and built-in errors
             raise self._lost(f"failed with {type(error).__name__}") from error
         return message
 

@@ -9,12 +9,11 @@ import site
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from sameseed.deployments.janitor import Janitor
 from sameseed.protocol.errors import SetupError
 from sameseed.protocol.settings import Settings
 
@@ -34,6 +33,8 @@ QUIET_AT_REST = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
     "RAY_task_events_report_interval_ms": "0",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # else it lists its folder ten times a second
+    "LOG_NAME_UPDATE_INTERVAL_S": "2",
     "RAY_enable_timeline": "0",
     "RAY_event_stats": "0",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
@@ -93,17 +94,17 @@ def _private_cluster(settings: Settings) -> Iterator[None]:
     with private_environment() as folder:
         import ray
 
-        with _no_process_left():
+        with _cleared_away(folder) as janitor:
             _init(
                 address="local",
                 num_cpus=max(ACTORS_AT_START, settings.replicas or 0, settings.max_replicas or 0),
                 num_gpus=0 if importlib.metadata.version("torch").endswith("+cpu") else None,
                 object_store_memory=max(256 << 20, 8 * settings.max_body_bytes),
                 include_dashboard=False,
-                _temp_dir=str(folder),
                 _metrics_export_port=settings.metrics_port,
                 _system_config={"enable_metrics_collection": settings.metrics_port is not None},
             )
+            janitor.note_processes()
             if home is not None:
                 os.environ["HOME"] = home
             _check_gpus(settings, int(ray.cluster_resources().get("GPU", 0)))
@@ -170,21 +171,18 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _no_process_left() -> Iterator[None]:
-    """Ray ends its own children, and leaves theirs to notice in a few seconds, or never if frozen."""
+def _cleared_away(folder: Path) -> Iterator[Janitor]:
     import ray
 
-    others = set(psutil.Process().children(recursive=True))
+    janitor = Janitor(folder)
     try:
-        yield
+        yield janitor
     finally:
-        stop_signals = (signal.SIGINT, signal.SIGTERM)
-        handlers = {number: signal.signal(number, signal.SIG_IGN) for number in stop_signals}
-        started = set(psutil.Process().children(recursive=True)) - others
+        handlers = {
+            number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)
+        }
+        janitor.note_processes()
         ray.shutdown()
-        for process in started:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(started, timeout=2)
+        janitor.clean_up()
         for number, handler in handlers.items():
             signal.signal(number, handler)

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import os
+import sys
 from collections.abc import AsyncIterator
 from typing import Any, NoReturn
 
@@ -117,5 +118,5 @@ def _load(settings: Settings) -> Any:
 
 def _quit(reason: str) -> NoReturn:
     """A broken engine cannot drain. Dying is the quickest way to move its streams and be replaced."""
-    logger.critical("%s This replica is exiting, to be replaced.", reason, exc_info=True)
+    logger.critical("%s This replica is exiting, to be replaced.", reason, exc_info=sys.exception())
     os._exit(1)

@@ -14,7 +14,7 @@ from http import HTTPStatus
 
 from msgspec.structs import replace
 
-from sameseed.deployments.attempts import POLL_SECONDS, Attempt, Fleet, ReplicaLost
+from sameseed.deployments.attempts import Attempt, Fleet, ReplicaLost
 from sameseed.deployments.calls import News, Refusal, Submission
 from sameseed.deployments.metrics import CallerMetrics
 from sameseed.protocol.errors import RequestError
@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 # A request that brings down this many replicas in a row, with no token to show, is taken for the cause.
 MAX_FRUITLESS_ATTEMPTS = 3
+RETRY_SECONDS = 0.1
 
 
 class Reply:
@@ -105,6 +106,7 @@ class ResumingGeneration:
             self._note(loss)
             await self.start()
             self._metrics.resumes.inc()
+            logger.info("request %s is resumed on replica %s", self._request_id, self._attempt.replica)
 
     async def _place(self, submission: Submission) -> News:
         refused: frozenset[str] = frozenset()
@@ -113,7 +115,7 @@ class ResumingGeneration:
                 answer = await self._offer(submission, refused)
             except ReplicaLost as loss:
                 self._note(loss)
-                await asyncio.sleep(0 if self._attempt.accepted else POLL_SECONDS)
+                await asyncio.sleep(RETRY_SECONDS)
                 continue
             if isinstance(answer, News):
                 return answer
@@ -135,14 +137,16 @@ class ResumingGeneration:
 
     def _note(self, loss: ReplicaLost) -> None:
         self._attempt.close()
-        self._fruitless_attempts += self._attempt.accepted
+        if not self._attempt.accepted:
+            return
+        self._fruitless_attempts += 1
         if self._fruitless_attempts >= MAX_FRUITLESS_ATTEMPTS:
-            logger.error("Request %r is given up: %s.", self._request_id, loss)
+            logger.error("request %s is given up: %s", self._request_id, loss)
             message = (
                 f"{MAX_FRUITLESS_ATTEMPTS} replicas in a row failed on this request, so it was given up."
             )
             raise RequestError(message, status=HTTPStatus.INTERNAL_SERVER_ERROR, code="replica_failed")
-        logger.warning("Request %r is sent again: %s.", self._request_id, loss)
+        logger.warning("request %s will be sent again: %s", self._request_id, loss)
 
     def _record(self, news: News) -> Iterator[list[Output]]:
         for batch in news.batches:

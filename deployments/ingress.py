@@ -1,9 +1,5 @@
 """The deployment that clients talk to."""
 
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,7 +7,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from sameseed.deployments.cluster_backend import ClusterBackend
-from sameseed.deployments.replica_process import prepare_process
+from sameseed.deployments.replica_process import prepare_process, without_torch
 from sameseed.protocol.checkpoint import open_checkpoint
 from sameseed.protocol.configuration import read_environment
 from sameseed.protocol.settings import Settings
@@ -27,22 +23,8 @@ class Ingress:
         self._backend = ClusterBackend(settings, engines, bias_cache)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        with _without_torch():
+        with without_torch():
             from sameseed.deployments.web import build_web_app  # the driver imports this file too
 
             checkpoint = open_checkpoint(self._settings.model, self._settings.revision)
             return build_web_app(self._settings, checkpoint, self._backend)
-
-
-@contextmanager
-def _without_torch() -> Iterator[None]:
-    """transformers imports torch if it finds it: seconds and 230 MB that a tokenizer has no use for."""
-    if "torch" in sys.modules:
-        yield
-        return
-    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # or it warns that torch is missing
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        del sys.modules["torch"]

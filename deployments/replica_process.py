@@ -2,7 +2,10 @@
 
 import functools
 import logging
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -16,6 +19,20 @@ def prepare_process() -> None:
     _log_to_the_driver()
     if ray.util.get_node_ip_address() == LOOPBACK:
         _listen_on_loopback()
+
+
+@contextmanager
+def without_torch() -> Iterator[None]:
+    """transformers imports torch if it finds it: seconds and 230 MB that a tokenizer has no use for."""
+    if "torch" in sys.modules:
+        yield
+        return
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # or it warns that torch is missing
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from typing import NoReturn
 
 import typer
 
+from sameseed.commands.batch import batch
 from sameseed.commands.check import check
 from sameseed.commands.detect import detect
 from sameseed.commands.flags import spell_out_switches
@@ -15,6 +16,7 @@ COULD_NOT_START = 2
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
+app.command()(batch)
 app.command()(detect)
 app.command()(check)
 

@@ -70,12 +70,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, pause=0.1):
     """Return the first true result of `condition`."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"not true after {seconds} s"
-        time.sleep(0.1)
+        time.sleep(pause)
     return result
 
 
@@ -113,7 +113,8 @@ def serve(model, *, cluster=None, environment=None, command=COMMAND, **settings)
             yield server
         finally:
             _stop(process)
-            print(server.log[-4000:])  # pytest shows it beside a failure
+            if "pytest" in sys.modules:  # which shows it beside a failure
+                print(server.log[-4000:])
 
 
 @contextmanager

@@ -1,0 +1,46 @@
+"""Uses a running application's engines from a job's driver, and prints how three requests end."""
+
+import asyncio
+import sys
+
+from ray import serve
+
+from sameseed.deployments.cluster import connected
+from sameseed.deployments.cluster_backend import ClusterBackend
+from sameseed.protocol.configuration import make_settings
+from sameseed.protocol.errors import RequestError
+from sameseed.protocol.messages import Request
+
+
+async def outcome(application, salt=None, copies=1, **settings):
+    handles = [serve.get_deployment_handle(name, application) for name in ("EngineReplica", "BiasCache")]
+    backend = ClusterBackend(make_settings(**settings), *handles)
+
+    async def tokens(count):
+        request = Request(id="same", prompt=(5,), seed=1, max_tokens=count, ignore_eos=True, cache_salt=salt)
+        try:
+            generation = await backend.generate([request], request_id="same", stream=False, interval=None)
+        except RequestError as error:
+            return error.status
+        try:
+            return sum([len(output.tokens) async for batch in generation for output in batch])
+        except RequestError as error:
+            return error.status
+        finally:
+            await generation.aclose()
+
+    return await asyncio.gather(*(tokens(20 + index) for index in range(copies)))
+
+
+async def main(application, slow, held):
+    print(*await outcome(application, slow, copies=2))
+    print(*await outcome(application, held, request_timeout=1))
+    while serve.status().applications[application].deployments["EngineReplica"].replica_states:  # noqa: ASYNC110
+        await asyncio.sleep(0.2)
+    print(*await outcome(application, copies=3, replica_timeout=0.2, max_slots=1, max_queue=1))
+
+
+if __name__ == "__main__":
+    address, *arguments = sys.argv[1:]
+    with connected(make_settings(ray_address=address)):
+        asyncio.run(main(*arguments))
