@@ -144,8 +144,8 @@ class Usage:
 class Answer:
     """The replies to one query."""
 
-    def __init__(self, request_id: str, plan: Plan, vocabulary: Vocabulary) -> None:
-        self.id = f"{request_id}-{plan.requests[0].seed}"  # some clients keep only the id
+    def __init__(self, plan: Plan, vocabulary: Vocabulary) -> None:
+        self.id = f"{plan.request_id}-{plan.requests[0].seed}"  # some clients keep only the id
         self.fingerprint = ""  # known once an engine has admitted the requests
         self.choices = [
             Choice(index, request, plan, vocabulary) for index, request in enumerate(plan.requests)

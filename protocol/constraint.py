@@ -76,5 +76,7 @@ def _only_constraint(outputs: StructuredOutputs) -> tuple[str, Any]:
         try:
             return kind, msgspec.json.decode(value, type=Json)
         except (msgspec.DecodeError, RecursionError) as error:
-            raise RequestError(f"The schema is not a JSON object: {error}", "structured_outputs") from None
+            raise RequestError(
+                f"structured_outputs has a schema that is not a JSON object: {error}", "structured_outputs"
+            ) from None
     return kind, value

@@ -5,7 +5,8 @@ OpenAI, vLLM, SGLang and Triton know.
 """
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -126,6 +127,22 @@ class Fields:
             if name not in values:
                 raise RequestError(f"{name} is required.", name)
         return part(**values)
+
+    def stands_for(self, name: str, spelling: str) -> None:
+        """Note that a dialect has made our setting `name` out of the client's field `spelling`."""
+        self._spellings[name] = spelling
+
+    @contextmanager
+    def in_clients_words(self) -> Iterator[None]:
+        """Make a refusal name its field as the client did."""
+        try:
+            yield
+        except RequestError as error:
+            if error.param is None or error.param not in self._spellings:
+                raise
+            spelling = self._spellings[error.param]
+            message = error.message.replace(error.param, spelling, 1)
+            raise RequestError(message, spelling, error.status, error.code) from None
 
     def finish(self) -> list[str]:
         """Rule on the fields that are left. Return the unknown ones, if the server only warns of them."""

@@ -19,6 +19,7 @@ from sameseed.protocol.settings import Settings
 
 @dataclass(frozen=True)
 class Plan:
+    request_id: str
     query: Query
     requests: list[Request]  # the first prompt's choices, then the second's, and so on
     tool_format: ToolFormat | None = None  # set if the reply may call tools
@@ -49,7 +50,7 @@ def make_plan(query: Query, bias: PackedBias | None, model: ServedModel, request
         request = _for_prompt(shared, prompt, query, model)
         for seed in choice_seeds(options.seed, options.n):
             requests.append(replace(request, id=f"{request_id}-{len(requests)}", seed=seed))
-    return Plan(query, requests, form, names)
+    return Plan(request_id, query, requests, form, names)
 
 
 def _check_lengths(query: Query) -> None:

@@ -71,7 +71,7 @@ def excerpt(text: str, length: int = 80) -> str:
 
 
 def _malformed(document: bytes, error: Exception) -> RequestError:
-    # Common encoders write NaN, and half of an emoji that was cut in two. Their users deserve the field's name.
+    # Common encoders write NaN, or half of an emoji. Their users deserve the field's name.
     found = None
     if _LENIENT_JSON.search(document):
         with suppress(ValueError, RecursionError):

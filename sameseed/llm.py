@@ -6,10 +6,10 @@ import os
 import threading
 import warnings
 from collections.abc import Mapping, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
-
-from msgspec.structs import replace
 
 from sameseed.protocol import bias
 from sameseed.protocol.answer import Answer, Choice
@@ -22,11 +22,15 @@ from sameseed.protocol.dialects.chat import ChatLogprobs
 from sameseed.protocol.dialects.completions import Prompts
 from sameseed.protocol.errors import RequestError
 from sameseed.protocol.fields import Fields
-from sameseed.protocol.messages import Logprob, Request
+from sameseed.protocol.messages import Logprob
 from sameseed.protocol.model import ServedModel
-from sameseed.protocol.plan import make_plan
+from sameseed.protocol.plan import Plan, make_plan
 from sameseed.protocol.query import ALIASES, Options, Query
 from sameseed.protocol.settings import DEFAULT_MODEL
+
+Messages = Sequence[Mapping[str, Any]]
+
+_normalize_bias = lru_cache(maxsize=4)(bias.normalize)  # a long list tends to come again
 
 
 @dataclass(frozen=True)
@@ -60,8 +64,9 @@ class LLM:
         checkpoint = open_checkpoint(self._settings.model, self._settings.revision, weights=True)
         self._model = ServedModel(self._settings, checkpoint)
         self._engine = load_engine(self._settings, checkpoint)
-        self._turn = threading.Lock()  # the engine serves one thread at a time
-        self._calls = itertools.count()
+        # On a thread of its own, the engine takes one call at a time, and Ctrl-C cannot tear a step.
+        self._engine_thread = ThreadPoolExecutor(1, "sameseed-engine")
+        self._numbers = itertools.count()
 
     @property
     def system_fingerprint(self) -> str:
@@ -71,51 +76,61 @@ class LLM:
         self, prompts: str | Sequence[int] | Sequence[str | Sequence[int]], **options: Any
     ) -> list[Reply]:
         """Complete one prompt or several, as text or ids. Each gets `n` replies, in the prompts' order."""
-        fields = self._fields(options, prompt=prompts)
-        query = Query(as_prompts(fields.take(Prompts).prompt, "prompt"), fields.take(Options))
-        # Scoring a prompt needs no reply.
-        return self._run(replace(query, allows_empty_reply=query.options.prompt_logprobs is not None), fields)
-
-    def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[Reply]:
-        """Answer one conversation, with `n` replies."""
-        fields = self._fields(options, messages=messages)
-        conversation, alternatives = fields.take(Conversation), fields.take(ChatLogprobs).alternatives()
+        fields = self._fields(options, "prompt", prompts)
+        given, checked = fields.take(Prompts).prompt, fields.take(Options)
+        is_scoring = checked.prompt_logprobs is not None
         return self._run(
-            Query([conversation], fields.take(Options, logprobs=alternatives), "messages"), fields
+            [self._plan(Query(as_prompts(given, "prompt"), checked, "prompt", is_scoring), fields)]
         )
 
-    def _fields(self, options: dict[str, Any], **prompt: Any) -> Fields:
+    def chat(self, messages: Messages | Sequence[Messages], **options: Any) -> list[Reply]:
+        """Answer one conversation or several. Each gets `n` replies, in the conversations' order."""
+        is_batch = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
+        plans = []
+        for each in messages if is_batch else [messages]:
+            fields = self._fields(options, "messages", each)
+            conversation, alternatives = fields.take(Conversation), fields.take(ChatLogprobs).alternatives()
+            checked = fields.take(Options, logprobs=alternatives)
+            plans.append(self._plan(Query([conversation], checked, "messages"), fields))
+        return self._run(plans)
+
+    def _fields(self, options: dict[str, Any], name: str, prompt: object) -> Fields:
         """Through JSON, so that this door checks and means exactly what the others do."""
-        for name in prompt.keys() & options.keys():
+        if name in options:
             raise RequestError(f"{name} is the first argument, not a keyword.", name)
-        fields = Fields(json.dumps(options | prompt, default=_as_json).encode(), self._settings)
+        fields = Fields(json.dumps(options | {name: prompt}, default=_as_json).encode(), self._settings)
         fields.rename(ALIASES)
         return fields
 
-    def _run(self, query: Query, fields: Fields) -> list[Reply]:
+    def _plan(self, query: Query, fields: Fields) -> Plan:
         if unknown := fields.finish():
             warnings.warn(f"Unknown fields: {', '.join(unknown)}", stacklevel=3)
-        vocabulary, raw_bias = self._model.vocabulary, bytes(query.options.logit_bias)
-        request_id = str(next(self._calls))
-        plan = make_plan(
-            query, bias.normalize(raw_bias, vocabulary.size) if raw_bias else None, self._model, request_id
-        )
-        answer = Answer(request_id, plan, vocabulary)
-        with self._turn:
-            self._complete(plan.requests, answer)
-        return [_reply(choice) for choice in answer.choices]
+        raw_bias = bytes(query.options.logit_bias)
+        packed = _normalize_bias(raw_bias, self._model.vocabulary.size) if raw_bias else None
+        with fields.in_clients_words():
+            return make_plan(query, packed, self._model, str(next(self._numbers)))
 
-    def _complete(self, requests: list[Request], answer: Answer) -> None:
-        sequences = [self._engine.prepare(request) for request in requests]
+    def _run(self, plans: list[Plan]) -> list[Reply]:
+        answers = [Answer(plan, self._model.vocabulary) for plan in plans]
+        abandoned = threading.Event()
         try:
-            for sequence in sequences:
-                self._engine.submit(sequence)
-            while not answer.done:
-                answer.absorb(self._engine.step())
-        except BaseException:  # Ctrl-C too must leave the engine empty for the next call
-            for request in requests:
-                self._engine.cancel(request.id)
-            raise
+            self._engine_thread.submit(self._complete, answers, abandoned).result()
+        finally:
+            abandoned.set()
+        return [_reply(choice) for answer in answers for choice in answer.choices]
+
+    def _complete(self, answers: list[Answer], abandoned: threading.Event) -> None:
+        engine = self._engine
+        owners = {choice.request.id: answer for answer in answers for choice in answer.choices}
+        for sequence in [engine.prepare(choice.request) for answer in answers for choice in answer.choices]:
+            engine.submit(sequence)
+        try:
+            while not (engine.idle or abandoned.is_set()):
+                for output in engine.step():
+                    owners[output.id].absorb([output])
+        finally:
+            for request_id in owners:
+                engine.cancel(request_id)
 
 
 def _as_json(value: Any) -> Any:

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import time
-import traceback
 from collections.abc import Sequence
 from http import HTTPStatus
 
@@ -11,12 +10,12 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sameseed.deployments.web.service import new_request_id
+from sameseed.deployments.web.service import as_request_error, new_request_id
 from sameseed.protocol import wire
 from sameseed.protocol.dialects import base, triton
 from sameseed.protocol.errors import RequestError
 
-logger = logging.getLogger("sameseed.web")
+logger = logging.getLogger(__name__)
 
 HEALTH_PATHS = ("/health", "/ready", "/v2/health/live", "/v2/health/ready")
 # Serve's own x-request-id is the client's to choose, so it cannot be trusted to be unique.
@@ -48,7 +47,7 @@ class Gate:
                 self._check_key(Headers(scope=scope))
             await self._app(scope, receive, reply.send)
         except Exception as error:
-            await reply.fail(_as_request_error(error, request_id), scope, receive, path)
+            await reply.fail(as_request_error(error, request_id), scope, receive, path)
         finally:
             if path not in HEALTH_PATHS:
                 seconds, where = time.monotonic() - started, wire.excerpt(f"{scope['method']} {path}")
@@ -92,14 +91,3 @@ class _Reply:
         elif not self._ended:
             self._status = error.status
             await self.send({"type": "http.response.body", "body": wire.event(body)})
-
-
-def _as_request_error(error: Exception, request_id: str) -> RequestError:
-    if isinstance(error, RequestError):
-        return error
-    # An exception's message may quote the prompt, so only its type and place are logged.
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    logger.error("request %s raised %s\n%s", request_id, type(error).__name__, frames)
-    return RequestError(
-        f"The server failed. Its log has request {request_id}.", status=HTTPStatus.INTERNAL_SERVER_ERROR
-    )

@@ -9,7 +9,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from sameseed.deployments.web.service import Exchange, Reader, Service
+from sameseed.deployments.web.exchange import Exchange
+from sameseed.deployments.web.service import Reader, Service
 from sameseed.protocol import wire
 from sameseed.protocol.dialects.base import Dialect
 from sameseed.protocol.errors import RequestError

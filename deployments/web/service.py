@@ -1,17 +1,19 @@
 """From a body's bytes to a reply's bytes. HTTP and batch files both come through here."""
 
 import asyncio
+import logging
 import secrets
+import traceback
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
 from sameseed.deployments.web.backend import Backend, Generation
+from sameseed.deployments.web.exchange import Exchange
 from sameseed.protocol import wire
 from sameseed.protocol.answer import Answer
 from sameseed.protocol.checkpoint import Checkpoint
@@ -22,10 +24,13 @@ from sameseed.protocol.dialects.responses import Responses
 from sameseed.protocol.dialects.sglang import SGLang
 from sameseed.protocol.errors import RequestError
 from sameseed.protocol.fields import Fields
-from sameseed.protocol.messages import Output, PackedBias
+from sameseed.protocol.messages import PackedBias
 from sameseed.protocol.model import ServedModel
 from sameseed.protocol.plan import Plan, make_plan
+from sameseed.protocol.query import Query
 from sameseed.protocol.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Reader = Callable[[Fields, ServedModel], T]
@@ -38,63 +43,28 @@ DIALECTS: dict[str, type[Dialect]] = {
 }
 
 _BULKY_BYTES = 1 << 20
-_LOGPROB_BYTES = 24  # no dialect writes one in fewer
 
 
 def new_request_id() -> str:
     return secrets.token_hex(12)
 
 
-@dataclass(frozen=True)
-class Exchange:
-    """An admitted request. Read its reply once, whole or as events."""
+def as_request_error(error: Exception, request_id: str) -> RequestError:
+    """What to tell the client. A fault of ours is logged, and told as a 500."""
+    if isinstance(error, RequestError):
+        return error
+    # An exception's message may quote the prompt, so only its type and place are logged.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("request %s raised %s\n%s", request_id, type(error).__name__, frames)
+    message = f"The server failed. Its log has request {request_id}."
+    return RequestError(message, status=HTTPStatus.INTERNAL_SERVER_ERROR)
 
-    dialect: Dialect
-    answer: Answer
-    generation: Generation
+
+class Answered(NamedTuple):
+    status: int
+    body: bytes
+    request_id: str
     unknown_fields: list[str]
-    max_bytes: int
-
-    async def whole(self) -> bytes:
-        logprobs = 0
-        async for outputs in self.generation:
-            self.answer.absorb(outputs)
-            logprobs += sum(map(_count_logprobs, outputs))
-            self._check_size(logprobs * _LOGPROB_BYTES)
-        self._check_done()
-        body = await asyncio.to_thread(lambda: wire.encode(self.dialect.whole(self.answer)))
-        self._check_size(len(body))
-        return body
-
-    async def events(self) -> AsyncIterator[bytes]:
-        """One item for each batch of outputs, since each message through Serve is costly."""
-        size = 0
-        async for outputs in self.generation:
-            if any(output.prompt_logprobs for output in outputs):
-                data = await asyncio.to_thread(self._write, outputs)
-            else:
-                data = self._write(outputs)
-            # The proxy buffers all that a client does not read, so only this bounds its memory.
-            self._check_size(size := size + len(data))
-            if data:
-                yield data
-        self._check_done()
-
-    def _write(self, outputs: list[Output]) -> bytes:
-        dialect, answer = self.dialect, self.answer
-        chunks = [dialect.chunk(answer, choice, piece) for choice, piece in answer.push(outputs)]
-        return b"".join([*chunks, dialect.closing(answer)] if answer.done else chunks)
-
-    def _check_size(self, size: int) -> None:
-        if size > self.max_bytes:
-            message = f"The reply is larger than {self.max_bytes} bytes. Ask for fewer tokens or logprobs."
-            raise RequestError(message, status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE, code="reply_too_large")
-
-    def _check_done(self) -> None:
-        if not self.answer.done:
-            raise RequestError(
-                "The engine stopped before the reply's end.", status=HTTPStatus.SERVICE_UNAVAILABLE
-            )
 
 
 class Service:
@@ -105,17 +75,21 @@ class Service:
         self._usual = ThreadPoolExecutor(16, "sameseed-read")
         self._bulky = ThreadPoolExecutor(2, "sameseed-read-bulky")
 
-    async def answer(self, url: str, body: bytes) -> tuple[int, bytes]:
+    async def answer(self, url: str, body: bytes) -> Answered:
         """The status and JSON that posting `body` to `url` gives, unstreamed whatever the body says."""
+        request_id = new_request_id()
         try:
             if url not in DIALECTS:
                 message = f"Unknown url {wire.excerpt(url)}. Use one of {', '.join(DIALECTS)}."
                 raise RequestError(message, "url", HTTPStatus.NOT_FOUND)
             self.check_body_size(len(body))
-            async with self.exchange(DIALECTS[url], body, new_request_id(), may_stream=False) as exchange:
-                return HTTPStatus.OK.value, await exchange.whole()
-        except RequestError as error:
-            return error.status, wire.encode(error_body(error))
+            async with self.exchange(DIALECTS[url], body, request_id, may_stream=False) as exchange:
+                return Answered(
+                    HTTPStatus.OK.value, await exchange.whole(), request_id, exchange.unknown_fields
+                )
+        except Exception as error:
+            told = as_request_error(error, request_id)
+            return Answered(told.status, wire.encode(error_body(told)), request_id, [])
 
     def check_body_size(self, size: int) -> None:
         if size > (limit := self.settings.max_body_bytes):
@@ -144,27 +118,27 @@ class Service:
         dialect, unknown_fields = await self.read(reader, body)
         if not may_stream:
             dialect.delivery = replace(dialect.delivery, stream=False)
-        options, delivery = dialect.query.options, dialect.delivery
-        if (count := len(dialect.query.prompts) * options.n) > (limit := self.settings.max_sequences):
-            message = f"The request asks for {count} sequences; the limit is {limit}."
-            raise RequestError(message, dialect.query.prompt_field)
-        bias = None
-        if options.logit_bias:
-            bias = await self.backend.normalize_bias(bytes(options.logit_bias), self.model.vocabulary)
-        plan, answer = await self.in_thread(body, self._plan, dialect, bias, request_id)
+        with dialect.fields.in_clients_words():
+            answer, generation = await self._admit(dialect, body, request_id)
+            try:
+                yield Exchange(dialect, answer, generation, unknown_fields, self.settings.max_reply_bytes)
+            finally:
+                await asyncio.shield(generation.aclose())  # a leaving client may cancel this task twice
+
+    async def _admit(self, dialect: Dialect, body: bytes, request_id: str) -> tuple[Answer, Generation]:
+        query, delivery, bias = dialect.query, dialect.delivery, None
+        if (count := len(query.prompts) * query.options.n) > (limit := self.settings.max_sequences):
+            message = f"{query.prompt_field} and n come to {count} sequences; the limit is {limit}."
+            raise RequestError(message, query.prompt_field)
+        if raw_bias := bytes(query.options.logit_bias):
+            bias = await self.backend.normalize_bias(raw_bias, self.model.vocabulary)
+        plan, answer = await self.in_thread(body, self._plan, query, bias, request_id)
         generation = await self.backend.generate(
             plan.requests, request_id=request_id, stream=delivery.stream, interval=delivery.stream_interval
         )
-        try:
-            answer.fingerprint = generation.fingerprint
-            yield Exchange(dialect, answer, generation, unknown_fields, self.settings.max_reply_bytes)
-        finally:
-            await asyncio.shield(generation.aclose())  # a leaving client may cancel this task twice
+        answer.fingerprint = generation.fingerprint
+        return answer, generation
 
-    def _plan(self, dialect: Dialect, bias: PackedBias | None, request_id: str) -> tuple[Plan, Answer]:
-        plan = make_plan(dialect.query, bias, self.model, request_id)
-        return plan, Answer(request_id, plan, self.model.vocabulary)
-
-
-def _count_logprobs(output: Output) -> int:
-    return sum(1 + len(logprob.top) for logprob in (*output.logprobs, *output.prompt_logprobs))
+    def _plan(self, query: Query, bias: PackedBias | None, request_id: str) -> tuple[Plan, Answer]:
+        plan = make_plan(query, bias, self.model, request_id)
+        return plan, Answer(plan, self.model.vocabulary)

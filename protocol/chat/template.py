@@ -37,10 +37,10 @@ class ChatTemplate:
             raise RequestError("This model has no chat template. Send a prompt, or set chat_template.", field)
         messages = [_plain(message, field) for message in conversation.messages]
         tools = [_plain_tool(tool.function) for tool in conversation.tools]
-        if not self.has_tools:
-            messages, tools = self._spell_out_tools(messages, tools), []
         variables = self._variables(conversation)
         try:
+            if not self.has_tools:
+                messages, tools = self._spell_out_tools(messages, tools), []
             text: str = self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,

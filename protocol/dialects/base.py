@@ -36,7 +36,7 @@ class Dialect(ABC):
     delivery: Delivery
 
     def __init__(self, fields: Fields, model: ServedModel) -> None:
-        self.model = model
+        self.fields, self.model = fields, model
         self.created = int(time.time())
         if self.nest:
             fields.lift(self.nest)

@@ -42,6 +42,8 @@ class Responses(Dialect):
         self._conversation = fields.take(Conversation, **body.conversation_fields())
         options = fields.take(Options, **body.option_fields())
         refuse_options(options, "n", "prompt_logprobs")
+        fields.stands_for("response_format", "text.format")
+        fields.stands_for("reasoning_effort", "reasoning.effort")
         self.query = Query([self._conversation], options, "input")
         self._writer = LogprobWriter(self.model.vocabulary)
         self._sequence = itertools.count()

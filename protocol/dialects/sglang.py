@@ -58,7 +58,7 @@ class SGLang(Dialect):
         if given is None or (body.text is not None and body.input_ids is not None):
             raise RequestError("Give either text or input_ids.", "text")
         prompts = as_prompts(given, field)
-        options = _with_logprobs(_with_constraint(fields.take(Options, max_tokens=128), body), body)
+        options = _with_logprobs(_with_constraint(fields.take(Options, max_tokens=128), body, fields), body)
         self.query = Query(prompts, options, field, allows_empty_reply=True)
         self._is_batch = prompts is given or options.n > 1
         self._names = LogprobWriter(self.model.vocabulary)
@@ -119,12 +119,13 @@ def model_info(model: ServedModel) -> Json:
     }
 
 
-def _with_constraint(options: Options, body: SGLangBody) -> Options:
+def _with_constraint(options: Options, body: SGLangBody, fields: Fields) -> Options:
     given = [name for name in ("json_schema", "regex", "ebnf") if getattr(body, name) is not None]
     if not given:
         return options
     if len(given) > 1 or options.structured_outputs:
         raise RequestError("Give only one of json_schema, regex, ebnf and structured_outputs.", given[0])
+    fields.stands_for("structured_outputs", given[0])
     constraint = StructuredOutputs(json=body.json_schema, regex=body.regex, grammar=body.ebnf)
     return replace(options, structured_outputs=constraint)
 

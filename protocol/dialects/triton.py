@@ -109,6 +109,7 @@ class Triton(Dialect):
         if not kind or options.structured_outputs or (kind == "json" and guide):
             message = "guided_decoding_guide needs a type that takes a guide, and no other format."
             raise RequestError(message, "guided_decoding_guide")
+        self.fields.stands_for("structured_outputs", "guided_decoding_guide")
         constraint = {
             "json": StructuredOutputs(json_object=True),
             "json_schema": StructuredOutputs(json=guide),

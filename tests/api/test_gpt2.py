@@ -16,7 +16,7 @@ CAT = {"logit_bias": {"3797": 100}}
 
 @pytest.fixture(scope="module")
 def client(cluster):
-    with serve(GPT2, cluster=cluster) as server:
+    with serve(GPT2, cluster=cluster, unknown_fields="warn", exclude_input_in_output=True) as server:
         yield Client(server.url)
 
 
@@ -68,6 +68,18 @@ def test_a_bad_word_beats_a_bias(either):
     assert "London" not in either.complete(**fields, bad_words=["London"]).text
 
 
+def test_no_splitting_spells_a_bad_word(client):
+    for pieces in (["L", "ondon"], ["Lon", "don"], ["Lo", "nd", "on"], list("Lond")):
+        ids = [token for piece in pieces for token in client.json("/tokenize", {"prompt": piece})["tokens"]]
+        # The regex would have the word at once, if it could; the x is the way out.
+        fields = {
+            "logit_bias": dict.fromkeys(ids, 100),
+            "structured_outputs": {"regex": "L(o(n(d(o(n|x)|x)|x)|x)|x)"},
+        }
+        assert client.complete(**fields).text == "London"
+        assert client.complete(**fields, bad_words=["London"]).text.endswith("x")
+
+
 def test_echoed_logprobs_are_raw_and_finite(either):
     result = either.complete("Hello there, you", max_tokens=2, temperature=1, top_k=1, logprobs=5, echo=True)
     logprobs = result.logprobs
@@ -107,6 +119,21 @@ def test_empty_prompts(either):
 
 def test_a_model_without_a_template_refuses_chat(either):
     assert "no chat template" in either.refusal(CHAT, {"messages": user("Hello")})["message"]
+
+
+def test_unknown_fields_can_be_named_in_a_header(either):
+    body = {"prompt": "Hello", "max_tokens": 1, "stream": either.stream, "colour": 1, "a\r\nb: é": 2}
+    assert (
+        either.request(COMPLETIONS, body).headers["x-sameseed-unknown-fields"]
+        == "colour, a%0D%0Ab%3A%20%C3%A9"
+    )
+    assert either.refusal(COMPLETIONS, {"prompt": "Hello", "num_beams": 2})["param"] == "num_beams"
+
+
+def test_the_server_can_leave_tritons_input_out(client):
+    body, path = {"text_input": "Hello", "max_tokens": 1} | CAT, "/v2/models/ensemble/generate"
+    assert client.json(path, body)["text_output"] == " cat"
+    assert client.json(path, body | {"exclude_input_in_output": False})["text_output"] == "Hello cat"
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI is retiring text completions

@@ -2,8 +2,10 @@
 
 import codecs
 import json
+import signal
 import subprocess
 import sys
+import threading
 
 import jsonschema
 import numpy as np
@@ -13,6 +15,7 @@ from sameseed import LLM, RequestError, SetupError
 from tests.api.client import user
 from tests.api.models import END, WEATHER, closed
 from tests.checkpoints import tiny_checkpoint
+from tests.servers import wait_for
 from tests.tokenizers import byte_level_tokenizer, reasoning_tokenizer, sentencepiece_tokenizer
 
 
@@ -203,6 +206,36 @@ def test_a_failed_call_leaves_nothing_running(llm):
     with pytest.raises(RequestError):
         llm.generate([[5]] * 40, allowed_token_ids=[END], min_tokens=1)
     assert len(llm.generate("Hi", max_tokens=2, ignore_eos=True)[0].token_ids) == 2
+
+
+def test_ctrl_c_ends_a_call_and_spoils_no_other(llm):
+    fields = {"seed": 1, "ignore_eos": True}
+    before, steps = llm.generate([7] * 99, **fields, max_tokens=5), llm._engine.stats().steps
+
+    def interrupt():
+        wait_for(lambda: llm._engine.stats().steps > steps)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate([[7] * 99] * 8, **fields, n=128)
+    assert llm.generate([7] * 99, **fields, max_tokens=5) == before
+
+
+def test_several_conversations_get_what_they_would_alone(llm):
+    conversations, fields = [user("Hi"), user("The cat")], {"seed": 1, "n": 2, "max_tokens": 6}
+    alone = [reply for conversation in conversations for reply in llm.chat(conversation, **fields)]
+    assert llm.chat(conversations, **fields) == alone
+
+
+def test_padding_rows_are_outside_the_vocabulary(tmp_path, tokenizer):
+    size = len(tokenizer)
+    llm = LLM(tiny_checkpoint(tmp_path, "gpt2", tokenizer=tokenizer, vocab_size=4 * size), max_slots=2)
+    (reply,) = llm.generate("Hi", temperature=0, max_tokens=20, logprobs=1)
+    assert max(reply.token_ids) < size
+    for fields in ({"logit_bias": {size: 1}}, {"allowed_token_ids": [size]}, {"stop_token_ids": [size]}):
+        with pytest.raises(RequestError, match=next(iter(fields))):
+            llm.generate("Hi", **fields)
 
 
 def test_server_settings_reach_the_request(folder, tokenizer, tmp_path):

@@ -94,6 +94,7 @@ def test_sglang_batches_and_constraints(client):
         client.refusal("/generate", {"text": "a", "sampling_params": {"max_new_tokens": -1}})["param"]
         == "max_new_tokens"
     )
+    assert client.refusal("/generate", {"text": "a", "sampling_params": {"regex": "("}})["param"] == "regex"
     assert client.json("/get_model_info")["is_generation"]
 
 

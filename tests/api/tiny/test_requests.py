@@ -21,6 +21,7 @@ SAMPLED = {"temperature": 1, "max_tokens": 12, "ignore_eos": True}
     [
         ("max_tokens", 0),
         ("max_completion_tokens", -1),
+        ("max_completion_tokens", 0),
         ("min_tokens", 17),
         ("temperature", -0.1),
         ("temperature", math.inf),
