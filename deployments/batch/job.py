@@ -1,0 +1,78 @@
+"""A batch job from start to end."""
+
+import hashlib
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator
+
+from msgspec.structs import replace
+
+from sameseed.deployments.batch.addresses import Address
+from sameseed.deployments.batch.outputs import Origin, open_output
+from sameseed.deployments.batch.source import open_source
+from sameseed.deployments.batch.tally import Tally
+from sameseed.deployments.cluster import connected
+from sameseed.deployments.preflight import check_model, check_port
+from sameseed.protocol.batch.lines import Line
+from sameseed.protocol.batch.results import failure
+from sameseed.protocol.checkpoint import Checkpoint
+from sameseed.protocol.configuration import refuse_given
+from sameseed.protocol.errors import SetupError
+from sameseed.protocol.settings import Settings
+
+Report = Callable[[str], None]
+Run = Callable[[Iterator[Line], Tally, Settings, Checkpoint, Report], None]
+
+
+def run_on_cluster(
+    lines: Iterator[Line], tally: Tally, settings: Settings, checkpoint: Checkpoint, report: Report
+) -> None:
+    settings = _placed(settings)
+    if settings.ray_address is None:
+        if settings.metrics_port is not None:
+            check_port("metrics_port", "127.0.0.1", settings.metrics_port)
+        report(f"Fetching {settings.model}")
+        check_model(replace(settings, revision=checkpoint.revision), weights=True)
+    report("Joining the Ray cluster" if settings.ray_address else "Starting Ray")
+    with connected(settings):
+        # Ray reads the environment that `connected` prepares when it is first imported.
+        from sameseed.deployments.batch.replicas import run_on_replicas
+
+        run_on_replicas(lines, tally, application_name(tally.output.address), settings, checkpoint, report)
+
+
+def run_batch(
+    input_name: str, output_name: str, settings: Settings, report: Report, run: Run = run_on_cluster
+) -> Tally:
+    """Give each line of the input a result in the output, but for those that have one already."""
+    read_from, write_to = Address.of("input", input_name), Address.of("output", output_name)
+    with write_to.explained():
+        if write_to.is_same_file(read_from):
+            raise SetupError("it is the input")
+    with open_source(read_from, settings.max_body_bytes) as source:
+        checkpoint = check_model(settings, weights=False)
+        origin = Origin(source.sha256, settings.model, checkpoint.revision)
+        with open_output(write_to, source.count, origin) as output:
+            tally, lines = Tally(output), source.lines(output.ledger.is_missing)
+            for line in lines:  # no cluster is started unless some line needs it
+                if line.refusal is None:
+                    run(itertools.chain([line], lines), tally, settings, checkpoint, report)
+                    break
+                tally.add(failure(line, line.refusal))
+            output.finish()
+    return tally
+
+
+def application_name(output: Address) -> str:
+    """The same for every run on one output, so that a rerun replaces what a killed job has left."""
+    stem = re.sub(r"[^a-z0-9]+", "-", output.canonical.rpartition("/")[2].lower())[:40]
+    return f"batch-{stem}-{hashlib.sha256(os.fsencode(output.canonical)).hexdigest()[:8]}"
+
+
+def _placed(settings: Settings) -> Settings:
+    """Under `ray job submit`, the cluster is the job's. RAY_ADDRESS alone may be a shell's leftover."""
+    if settings.ray_address is not None or "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:
+        return settings
+    refuse_given(settings, ["metrics_port"], "in a Ray job: that cluster has its own metrics port")
+    return replace(settings, ray_address=os.environ["RAY_ADDRESS"])

@@ -1,0 +1,135 @@
+"""A batch's lines on Serve: the engines and the bias cache, with this process in place of an ingress."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.context import _get_global_client
+
+from sameseed.deployments import app
+from sameseed.deployments.batch.feeder import Feeder
+from sameseed.deployments.batch.tally import Tally
+from sameseed.deployments.bias_cache import BiasCache
+from sameseed.deployments.cluster_backend import ClusterBackend
+from sameseed.deployments.launch import SERVE_LOGGING, running
+from sameseed.deployments.replica_process import without_torch
+from sameseed.deployments.web.service import Answered, Service
+from sameseed.protocol.batch.lines import Line
+from sameseed.protocol.checkpoint import Checkpoint
+from sameseed.protocol.errors import SetupError
+from sameseed.protocol.settings import Settings
+from sameseed.workers.sizes import default_slots
+
+# One line in each slot and one waiting for it. To an autoscaler, that is a call for more replicas.
+LINES_FOR_A_SLOT = 2
+COUNT_SECONDS = 2.0
+
+
+class BiasCacheAtTheRoot(BiasCache):
+    """An application is what its root is given. This saves a process whose only job is to be the root."""
+
+    def __init__(self, capacity: int, engines: Any) -> None:
+        super().__init__(capacity)
+
+
+def run_on_replicas(
+    lines: Iterator[Line],
+    tally: Tally,
+    name: str,
+    settings: Settings,
+    checkpoint: Checkpoint,
+    report: Callable[[str], None],
+) -> None:
+    # The feeder bounds what waits, so no replica has cause to refuse a line.
+    settings = replace(app.resolve(settings, checkpoint), max_queue=app.UNLIMITED_REQUESTS)
+    with _serve_started(), running(_application(settings), name, settings, report=report, route_prefix=None):
+        on_sigterm = signal.getsignal(signal.SIGTERM)
+        try:
+            asyncio.run(_feed(lines, tally, name, settings, checkpoint))
+        except* SetupError as errors:
+            raise _first(errors) from None
+        finally:
+            signal.signal(signal.SIGTERM, on_sigterm)
+            tally.output.save()  # a stopped Ray job has 3 s to live, which the application's end may outlast
+
+
+def _application(settings: Settings) -> serve.Application:
+    root = serve.deployment(
+        BiasCacheAtTheRoot,
+        name="BiasCache",
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=app.UNLIMITED_REQUESTS,
+        graceful_shutdown_wait_loop_s=0.2,
+    )
+    return root.bind(settings.bias_cache_bytes, app.engines(settings))
+
+
+@contextmanager
+def _serve_started() -> Iterator[None]:
+    """A batch opens no port. A Serve without proxies is of no use to others, so the last job ends it."""
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    if _get_global_client(raise_if_no_controller_running=False) is None:
+        serve.start(proxy_location="Disabled", logging_config=SERVE_LOGGING)
+    try:
+        yield
+    finally:
+        with suppress(RayError):
+            status = serve.status()
+            if not status.applications and not status.proxies:
+                serve.shutdown()
+
+
+async def _feed(
+    lines: Iterator[Line], tally: Tally, name: str, settings: Settings, checkpoint: Checkpoint
+) -> None:
+    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGINT))  # asyncio's, which cancels this task
+    handles = [serve.get_deployment_handle(each, name) for each in ("EngineReplica", "BiasCache")]
+    with without_torch():
+        service = Service(settings, checkpoint, ClusterBackend(settings, *handles))
+    feeder = Feeder(partial(_answer, service), tally.add)
+    async with asyncio.TaskGroup() as tasks:
+        chores = [
+            tasks.create_task(_follow_replicas(feeder, name, settings)),
+            tasks.create_task(tally.keep()),
+        ]
+        await feeder.feed(lines)
+        for chore in chores:
+            chore.cancel()
+
+
+async def _answer(service: Service, url: str, body: bytes) -> Answered:
+    answered = await service.answer(url, body)
+    if answered.status == HTTPStatus.SERVICE_UNAVAILABLE:
+        error = msgspec.json.decode(answered.body)["error"]
+        if error["code"] == "no_replica":  # every line left would wait as long, to fail in the same way
+            raise SetupError(f"{error['message']} Run the same command again to resume.")
+    return answered
+
+
+async def _follow_replicas(feeder: Feeder, name: str, settings: Settings) -> None:
+    room = LINES_FOR_A_SLOT * (settings.max_slots or default_slots(settings.device))
+    feeder.resize(room * (settings.replicas or 1))
+    while settings.max_replicas:
+        feeder.resize(room * max(1, await asyncio.to_thread(_running_replicas, name)))
+        await asyncio.sleep(COUNT_SECONDS)
+
+
+def _running_replicas(name: str) -> int:
+    application = serve.status().applications.get(name)
+    engines = application.deployments.get("EngineReplica") if application else None
+    return (
+        sum(count for state, count in engines.replica_states.items() if state == "RUNNING") if engines else 0
+    )
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

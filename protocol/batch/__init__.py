@@ -1,0 +1,1 @@
+"""The formats of batch files: what goes in, and what comes out."""

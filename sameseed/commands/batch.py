@@ -1,0 +1,58 @@
+"""`sameseed batch`."""
+
+from typing import Annotated
+
+import typer
+from msgspec.structs import replace
+
+from sameseed.commands.flags import with_settings
+from sameseed.commands.terminal import interrupt_on_signals, say
+from sameseed.protocol.configuration import read_environment, refuse_given
+from sameseed.protocol.options import OPTIONS
+from sameseed.protocol.settings import Settings
+
+SOME_FAILED, NONE_RAN, INTERRUPTED = 1, 2, 130
+
+FOR_HTTP_ONLY = (
+    "host",
+    "port",
+    "api_key",
+    "ingress_replicas",
+    "max_ingress_replicas",
+    "message_rate",
+    "max_queue",
+    "request_timeout",
+    "exclude_input_in_output",
+    "watermark_detect_route",
+)
+
+
+@with_settings(name for name in OPTIONS if name not in FOR_HTTP_ONLY)
+def batch(
+    requests: Annotated[
+        str,
+        typer.Argument(metavar="INPUT", help="JSONL requests: a path, an address such as s3://..., or -."),
+    ],
+    results: Annotated[str, typer.Argument(metavar="OUTPUT", help="JSONL results: a path or an address.")],
+    settings: Settings,
+) -> None:
+    """Answer a file of requests. Run it again to resume."""
+    from sameseed.deployments.batch.job import run_batch
+
+    interrupt_on_signals()
+    try:
+        tally = run_batch(requests, results, _for_a_batch(settings), say)
+    except KeyboardInterrupt:
+        say("Stopped. Run the same command again to resume.")
+        raise typer.Exit(INTERRUPTED) from None
+    print(tally.summary())
+    ledger = tally.output.ledger
+    if ledger.failed:
+        raise typer.Exit(NONE_RAN if ledger.failed == ledger.count else SOME_FAILED)
+
+
+def _for_a_batch(settings: Settings) -> Settings:
+    if "api_key" in read_environment():  # a node that also serves HTTP has its key there for every process
+        settings = replace(settings, api_key=())
+    refuse_given(settings, FOR_HTTP_ONLY, "in a batch job, which serves no HTTP")
+    return replace(settings, request_timeout=None)  # it would count a line's wait for a slot
