@@ -6,7 +6,7 @@ and a key that a query cannot see adds exactly nothing. So a query gets the same
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from numba import float32
 
@@ -62,8 +62,8 @@ class RotationFields:
     kv_heads: int
     head_size: int
     rotation: FloatTable
-    query_norm: NormFields
-    key_norm: NormFields
+    query_norm: Annotated[Any, NormFields]
+    key_norm: Annotated[Any, NormFields]
 
 
 class BatchFields:
@@ -75,7 +75,7 @@ class BatchFields:
 
 class RotateAndStore(NamedTuple):
     qkv: FloatTable
-    attention: RotationFields
+    attention: Annotated[Any, RotationFields]
     positions: Integers
     places: Integers
     keys: FloatTable
@@ -123,8 +123,8 @@ def _rotate(x: Any, half: int, rotation: Any) -> None:
 
 class Attend(NamedTuple):
     qkv: FloatTable
-    attention: AttentionFields
-    batch: BatchFields
+    attention: Annotated[Any, AttentionFields]
+    batch: Annotated[Any, BatchFields]
     keys: FloatTable
     values: FloatTable
     out: FloatTable

@@ -2,13 +2,14 @@
 
 A kernel is `function(arguments, first, last, scratch)`. It does tasks `first` to `last - 1`, and has the
 thread's scratch memory to itself. The annotations of its `arguments` class give that struct's layout.
+An operand such as `Norm` is annotated with a class that lists the fields which the kernel reads of it.
 """
 
 import hashlib
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
@@ -27,8 +28,8 @@ Weights = Annotated[Any, "a table of the weights' own type"]
 # Numba has no 16-bit floats, so two integer types stand for them.
 BFLOAT16, FLOAT16 = types.uint16, types.int16
 _WEIGHT_TYPES = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: types.float32}
-_TENSOR_TYPES = {element: dtype for dtype, element in _WEIGHT_TYPES.items()} | {types.int32: torch.int32}
-_SCALARS = {int: types.int64, bool: types.int64, float: types.float64}
+_TENSOR_TYPES = {element: dtype for dtype, element in _WEIGHT_TYPES.items()}
+_TENSOR_TYPES |= {types.int32: torch.int32, types.int64: torch.int64}
 
 
 @cache
@@ -45,50 +46,52 @@ class Layout:
     """A struct of 8-byte words, laid out by a class's annotations and filled from an object's attributes."""
 
     def __init__(self, annotated: type, weights: torch.dtype = torch.float32) -> None:
-        self._fields: list[tuple[str, Any]] = []
+        self._fields: list[tuple[str, Callable[[Any], bytes], bytes]] = []
         members, self.size = {}, 0
         for name, hint in get_type_hints(annotated, include_extras=True).items():
-            if hint == Weights:
-                kind = Table(_WEIGHT_TYPES[weights])
-            elif hasattr(hint, "__metadata__"):
-                kind = hint.__metadata__[0]
-            else:
-                kind = _SCALARS.get(hint) or Layout(hint, weights)
-            self._fields.append((name, kind))
-            members[name] = (kind.type if isinstance(kind, Layout) else kind, self.size)
-            self.size += _size(kind)
+            kind, size, encoder = _field(name, hint, weights)
+            members[name] = (kind, self.size)
+            self._fields.append((name, encoder, bytes(size)))
+            self.size += size
         # Numba's cache watches the kernel's own file only. This changes the signature when any other does.
         self.type: Struct = Struct(members, _sources_digest())
 
-    def encode(self, source: Any) -> bytes:
-        return b"".join(self._encode_fields(source))
-
-    def _encode_fields(self, source: Any) -> Iterator[bytes]:
-        for name, kind in self._fields:
+    def encode(self, source: Any, known: dict[tuple[object, int], bytes] | None = None) -> bytes:
+        """`known` remembers operands by identity, since a step passes the same ones to every layer."""
+        known, parts = {} if known is None else known, []
+        for name, encoder, zeros in self._fields:
             value = getattr(source, name)
-            if value is None:
-                yield bytes(_size(kind))
-            elif isinstance(kind, Layout):
-                yield from kind._encode_fields(value)
-            elif isinstance(value, Tensor):
-                yield _encode_tensor(name, value, kind)
-            else:
-                yield struct.pack("d" if kind is types.float64 else "q", value)
+            key = encoder, id(value)
+            if key not in known:
+                known[key] = zeros if value is None else encoder(value)
+            parts.append(known[key])
+        return b"".join(parts)
 
 
-def _size(kind: Any) -> int:
-    return kind.size if isinstance(kind, Layout) else 40 if isinstance(kind, Table) else 8
+def _field(name: str, hint: Any, weights: torch.dtype) -> tuple[Any, int, Callable[[Any], bytes]]:
+    """A field's Numba type, its size, and what turns a value into its bytes."""
+    if hint in (int, bool):
+        return types.int64, 8, struct.Struct("q").pack
+    if hint is float:
+        return types.float64, 8, struct.Struct("d").pack
+    kind = Table(_WEIGHT_TYPES[weights]) if hint == Weights else hint.__metadata__[0]
+    if isinstance(kind, type):
+        layout = Layout(kind, weights)
+        return layout.type, layout.size, layout.encode
+    if isinstance(kind, Table):
+        return kind, 40, partial(_table, name, _TENSOR_TYPES[kind.element])
+    return kind, 8, partial(_pointer, name, _TENSOR_TYPES[kind.dtype])
 
 
-def _encode_tensor(name: str, tensor: Tensor, kind: Any) -> bytes:
-    table = isinstance(kind, Table)
-    dtype, strides = _TENSOR_TYPES[kind.element if table else kind.dtype], tensor.stride()
+def _pointer(name: str, dtype: torch.dtype, tensor: Tensor) -> bytes:
     # Kernels follow raw pointers, so a mismatch here would corrupt memory instead of raising.
-    if tensor.dtype != dtype or not tensor.is_cpu or (strides[-1] != 1 and tensor.shape[-1] > 1):
+    if tensor.dtype != dtype or not tensor.is_cpu or (tensor.stride(-1) != 1 and tensor.shape[-1] > 1):
         raise TypeError(f"{name} must be a CPU tensor of {dtype} with contiguous rows")
-    if table:
-        return struct.pack("5q", tensor.data_ptr(), *tensor.shape[:2], *strides[:2])
     return struct.pack("q", tensor.data_ptr())
+
+
+def _table(name: str, dtype: torch.dtype, tensor: Tensor) -> bytes:
+    return _pointer(name, dtype, tensor) + struct.pack("4q", *tensor.shape[:2], *tensor.stride()[:2])
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Norms and activations. A task is a row."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from numba import float32
 
@@ -38,7 +38,7 @@ def normalize(x: Any, width: int, norm: NormFields, out: Any) -> None:
 
 class AddAndNorm(NamedTuple):
     x: FloatTable
-    norm: NormFields
+    norm: Annotated[Any, NormFields]
     out: FloatTable
     add: FloatTable
     sources: Integers

@@ -1,7 +1,7 @@
 """The fused sampler. A task is a row, so its sums have one order whatever the batch."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from numba import float32
 
@@ -63,7 +63,7 @@ class Commit(NamedTuple):
     slots: Integers
     indexes: Integers
     tokens: Integers
-    tables: TablesFields
+    tables: Annotated[Any, TablesFields]
 
 
 def commit(a: Commit, first: int, last: int, _: Floats) -> None:
@@ -77,10 +77,10 @@ def commit(a: Commit, first: int, last: int, _: Floats) -> None:
 
 class Sample(NamedTuple):
     logits: FloatTable
-    rows: RowsFields
-    tables: TablesFields
-    watermark: WatermarkFields
-    out: SamplesFields
+    rows: Annotated[Any, RowsFields]
+    tables: Annotated[Any, TablesFields]
+    watermark: Annotated[Any, WatermarkFields]
+    out: Annotated[Any, SamplesFields]
 
 
 def sample(a: Sample, first: int, last: int, scratch: Floats) -> None:

@@ -6,9 +6,8 @@ whose core was taken by another process is simply absent, where a barrier would 
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,8 +24,7 @@ _sched_yield = types.ExternalFunction("sched_yield", types.int32())
 _usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     kernel: Compiled
     arguments: Any  # kept, so that the tensors outlive the pointers to them
     tasks: int
@@ -41,7 +39,8 @@ class Program:
         self.launches = launches
         self.scratch = max((launch.scratch for launch in launches), default=0)
         self.shared = any(launch.tasks > launch.grain for launch in launches)
-        structs = [launch.kernel.layout.encode(launch.arguments) for launch in launches]
+        known: dict[tuple[object, int], bytes] = {}
+        structs = [launch.kernel.layout.encode(launch.arguments, known) for launch in launches]
         self._structs = np.frombuffer(b"".join(structs), np.int64)
         address, rows = self._structs.ctypes.data, []
         for launch, encoded in zip(launches, structs, strict=True):

@@ -24,7 +24,7 @@ class _Loader:
     ) -> None:
         self.spec, self.weights, self.kernels, self.dtype = spec, weights, kernels, dtype
         ropes = {layer.rope for layer in spec.layers}
-        self.rotations = {rope: rope and _rotation(rope, context).to(kernels.device) for rope in ropes}
+        self.rotations = {rope: _rotation(rope, context).to(kernels.device) for rope in ropes if rope}
 
     def llama(self) -> Decoder:
         embedding, head = self.embedding_and_head("embed_tokens")
@@ -87,7 +87,7 @@ class _Loader:
             scale=spec.attention_scale,
             window=layer.window,
             soft_cap=spec.attention_cap,
-            rotation=self.rotations[layer.rope],
+            rotation=self.rotations[layer.rope] if layer.rope else None,
             query_norm=self.norm(f"{name}.q_norm", spec.head_size) if spec.head_norms else None,
             key_norm=self.norm(f"{name}.k_norm", spec.head_size) if spec.head_norms else None,
         )

@@ -1,5 +1,6 @@
 """Where a model's tensors come from."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -88,7 +89,7 @@ class RandomWeights:
     def take(self, name: str, *shape: int) -> Tensor:
         noise = torch.randn(shape, generator=self._generator, device=self._generator.device)
         if len(shape) == 2:
-            return (noise / shape[1] ** 0.5).to(self.dtype)
+            return (noise / math.sqrt(shape[1])).to(self.dtype)
         return noise / 10 + name.endswith("weight")
 
     def holds(self, name: str) -> bool:
