@@ -51,8 +51,8 @@ def _pages(wanted_tokens: int | None, decoder: Decoder, sizes: Sizes) -> int:
     if needed > fitting:
         raise SetupError(
             f"a KV cache of {wanted_tokens or sizes.context} tokens takes"
-            f" {needed * PAGE_TOKENS * token_bytes / _GIB:.1f} GiB, and there is room for {fitting * PAGE_TOKENS}"
-            f" tokens: lower {'kv_cache_tokens' if wanted_tokens else 'max_model_len'}"
+            f" {needed * PAGE_TOKENS * token_bytes / _GIB:.1f} GiB, and there is room for"
+            f" {fitting * PAGE_TOKENS} tokens: lower {'kv_cache_tokens' if wanted_tokens else 'max_model_len'}"
         )
     if wanted_tokens:
         return needed

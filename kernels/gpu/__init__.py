@@ -32,7 +32,7 @@ ARITHMETIC_VERSION = 1  # raise it with any change that could move a bit of a re
 
 class TritonKernels(Kernels):
     def __init__(self, device: str, card: Card | None = None) -> None:
-        """`card` describes one that is not at hand, in order to compile for it."""
+        """`device` is "cuda" for the process's first GPU. `card` describes an absent one, to compile for."""
         self.device = torch.device(device)
         self.card = card or card_at(self.device)
         self.arithmetic = f"gpu-{ARITHMETIC_VERSION} triton-{triton.__version__} {self.card.architecture}"
@@ -84,14 +84,13 @@ class TritonKernels(Kernels):
 
 def card_at(device: torch.device) -> Card:
     if triton.knobs.runtime.interpret != (device.type == "cpu"):
-        raise ValueError("The Triton kernels run on cuda, or on the cpu with TRITON_INTERPRET=1.")
+        raise ValueError("the triton kernels run on cuda, or with TRITON_INTERPRET=1 only on the cpu")
     if device.type == "cpu":
         from sameseed.kernels.gpu.interpreter import INTERPRETER, prepare_interpreter
 
         prepare_interpreter()
         return INTERPRETER
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        raise ValueError(
-            f"{torch.cuda.get_device_name(device)} is too old: the kernels need Ampere or later."
-        )
-    return Card.of(device)
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        name = torch.cuda.get_device_name(device)
+        raise ValueError(f"the triton kernels need an NVIDIA card from Ampere on, and this is a {name}")
+    return Card.current()

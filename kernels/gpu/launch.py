@@ -25,11 +25,10 @@ class Card:
     shared_memory: int  # the most bytes that one program may use
 
     @classmethod
-    def of(cls, device: torch.device) -> "Card":
-        card = torch.cuda.get_device_properties(device)
-        return cls(
-            f"sm_{card.major}{card.minor}", card.multi_processor_count, card.shared_memory_per_block_optin
-        )
+    def current(cls) -> "Card":
+        major, minor = torch.cuda.get_device_capability()
+        limits = triton.runtime.driver.active.utils.get_device_properties(torch.cuda.current_device())
+        return cls(f"sm_{major}{minor}", limits["multiprocessor_count"], limits["max_shared_mem"])
 
 
 class Kernel:

@@ -41,14 +41,19 @@ def word(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def gumbel(noise: tl.tensor, first_token: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """The noise of a tile of tokens, given a row of `Scratch.noise`."""
+def token_words(noise: tl.tensor, first_token: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """The random words of a tile of tokens, given a row of `Scratch.noise`."""
     block = (first_token // 4 + tl.arange(0, TILE // 4)).to(tl.uint32)
     a, b, c, d = tl.philox_impl(
         block, word(tl.load(noise)), word(tl.load(noise + 1)), word(tl.load(noise + 2)),
         word(tl.load(noise + 3)), word(tl.load(noise + 4)),
     )  # fmt: skip
-    words = tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
+    return tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
+
+
+@triton.jit
+def gumbel(noise: tl.tensor, first_token: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    words = token_words(noise, first_token, TILE)
     if tl.load(noise + MARKED) != 0:
         exponential = -tl.log(watermark_uniform(words))
     else:

@@ -71,7 +71,7 @@ def least_depth(
 ) -> tl.tensor:
     """The least depth down to which the scores' count or mass reaches `wanted`, but at most `bound`."""
     digit = tl.arange(0, DIGITS)
-    found = 0
+    found = tl.full((), 0, tl.int32)
     for done in range(DIGIT_BITS, 32 + DIGIT_BITS, DIGIT_BITS):
         shift = 32 - done
         found <<= DIGIT_BITS
