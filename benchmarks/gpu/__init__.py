@@ -1,0 +1,1 @@
+"""The Triton kernels against their peers, on random weights: `make bench-gpu`."""
