@@ -1,0 +1,46 @@
+"""These tests run the Triton kernels: on a GPU, or at smaller sizes under TRITON_INTERPRET=1."""
+
+from unittest import mock
+
+import pytest
+import torch
+import triton
+
+from sameseed.kernels.gpu import TritonKernels
+
+ON_GPU = not triton.knobs.runtime.interpret
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:  # the interpreter's NumPy warns of every masked-off inf and NaN
+        item.add_marker(pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter"))
+        item.add_marker(pytest.mark.filterwarnings("ignore::RuntimeWarning:sameseed.kernels.gpu.interpreter"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
+    """It spends a third of its time patching Triton again on each call of a helper. Once is enough."""
+    if ON_GPU:
+        yield
+        return
+    from triton.runtime.interpreter import InterpretedFunction
+
+    called, call = set(), InterpretedFunction.__call__
+
+    def call_directly(helper, *arguments, **options):
+        if helper in called:
+            return helper.rewrite()(*arguments, **options)
+        called.add(helper)
+        return call(helper, *arguments, **options)
+
+    with mock.patch.object(InterpretedFunction, "__call__", call_directly):
+        yield
+
+
+@pytest.fixture(scope="session")
+def kernels():
+    if ON_GPU and not torch.cuda.is_available():
+        pytest.exit(
+            "These tests need a GPU, and torch finds none. TRITON_INTERPRET=1 runs them on the CPU.", 2
+        )
+    return TritonKernels("cuda" if ON_GPU else "cpu")
