@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install serve test lint bench test-gpu bench-gpu constraints
+.PHONY: install serve test test-triton-floor test-gpu lint bench bench-gpu constraints
 
 install: $(INSTALLED)
 
@@ -25,6 +25,18 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# These two use the machine's own Python, and need neither a network nor an installation.
+test-gpu:
+	$(PYTHON) -m pytest -rs tests/gpu/device $(ARGS)
+
+bench-gpu:
+	$(PYTHON) -m benchmarks.gpu
+
+# The oldest Triton that we support has another compiler, and .venv can hold only one.
+test-triton-floor: install
+	test -d .triton-floor/triton || $(BIN)/pip install --no-deps --target .triton-floor triton==3.6.0
+	PYTHONPATH=.triton-floor $(BIN)/pytest tests/gpu/test_compilation.py
 
 # Pins what .venv holds, but for what torch pins itself, which differs between its builds.
 constraints:
