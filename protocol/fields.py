@@ -22,7 +22,8 @@ Part = TypeVar("Part", bound=Struct)
 
 # Its own reader refuses any nesting, and a long one must not be scanned on every request.
 _UNSCANNED = "logit_bias"
-_MAX_FIELDS = 256
+# Parsing holds the GIL, and millions of tiny arrays would hold it for seconds.
+_BYTES_FOR_A_CONTAINER = 64
 
 
 @dataclass(frozen=True)
@@ -94,13 +95,10 @@ class Fields:
 
     def __init__(self, body: bytes, settings: Settings) -> None:
         self._settings = settings
-        self._values: dict[str, Raw] = {}
+        self._values = wire.split_object(body)
         self._spellings: dict[str, str] = {}  # our name -> the client's
         self._known: set[str] = set()
-        for name, value in self._split(body).items():
-            if name != _UNSCANNED and wire.nests_deeper(bytes(value), settings.max_json_depth - 1):
-                raise RequestError(f"The body is nested deeper than {settings.max_json_depth} levels.", name)
-            self._values[name] = value
+        self._lifted: set[str] = set()  # in the client's spelling
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
@@ -109,8 +107,9 @@ class Fields:
         """Treat the fields of the object `name` as if they were at the top level."""
         self._known.add(name)
         if (nested := self._values.pop(name, None)) is not None:
-            for inner, value in self._split(nested, name).items():
+            for inner, value in wire.split_object(nested, name).items():
                 self._put(inner, value, inner)
+                self._lifted.add(inner)
 
     def rename(self, aliases: Mapping[str, str]) -> None:
         """Accept each key of `aliases` as another spelling of its value."""
@@ -149,6 +148,7 @@ class Fields:
         unknown = []
         for name in list(self._values):
             spelling = self._spellings.get(name, name)
+            self._check_structure(name)
             match TABLE.get(name):
                 case Neutral(value) if self._decode(name, _ANY) != value:
                     only = wire.encode(value).decode()
@@ -161,21 +161,22 @@ class Fields:
                     unknown.append(spelling)
         return unknown
 
-    @staticmethod
-    def _split(document: bytes | Raw, name: str | None = None) -> dict[str, Raw]:
-        values = wire.split_object(document, name)
-        if len(values) > _MAX_FIELDS:
-            raise RequestError(f"{name or 'The body'} has more than {_MAX_FIELDS} fields.", name)
-        return values
-
     def _put(self, name: str, value: Raw, spelling: str) -> None:
         if self._values.setdefault(name, value) != value:
             other = self._spellings.get(name, name)
             raise RequestError(f"{spelling} and {other} are one setting, and have two values.", spelling)
         self._spellings[name] = spelling
 
+    def _check_structure(self, name: str) -> None:
+        if name != _UNSCANNED:
+            settings, spelling = self._settings, self._spellings.get(name, name)
+            max_depth = settings.max_json_depth - (spelling in self._lifted)
+            max_containers = max(settings.max_body_bytes // _BYTES_FOR_A_CONTAINER, 1 << 16)
+            wire.check_structure(bytes(self._values[name]), spelling, max_depth, max_containers)
+
     def _decode(self, name: str, decoder: msgspec.json.Decoder[Any]) -> Any:
         spelling = self._spellings.get(name, name)
+        self._check_structure(name)
         try:
             return decoder.decode(self._values.pop(name))
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

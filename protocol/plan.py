@@ -11,7 +11,7 @@ from sameseed.protocol.constraint import format_grammar, tool_grammar
 from sameseed.protocol.errors import RequestError
 from sameseed.protocol.messages import PackedBias, Reasoning, Request
 from sameseed.protocol.model import ServedModel
-from sameseed.protocol.prompts import encode_prompt
+from sameseed.protocol.prompts import PromptEncoder
 from sameseed.protocol.query import Options, Query
 from sameseed.protocol.seeds import choice_seeds
 from sameseed.protocol.settings import Settings
@@ -31,7 +31,7 @@ def make_plan(query: Query, bias: PackedBias | None, model: ServedModel, request
     options, conversation = query.options, query.conversation
     _check_lengths(query)
     shared = _shared_settings(options, bias, model)
-    prompts = [encode_prompt(prompt, options, model, query.prompt_field) for prompt in query.prompts]
+    prompts = list(map(PromptEncoder(options, model, query.prompt_field).encode, query.prompts))
     names = {function.name for function in conversation.callable_functions()} if conversation else set()
     form = None
     if conversation and names:

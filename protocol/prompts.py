@@ -4,47 +4,71 @@ from sameseed.protocol.chat.conversation import Conversation
 from sameseed.protocol.errors import RequestError
 from sameseed.protocol.model import ServedModel
 from sameseed.protocol.query import Options, Prompt
-from sameseed.protocol.tokenizer import too_long
+
+_LOWER_BOUND = " That is a lower bound: counting stopped early."
 
 
-def encode_prompt(prompt: Prompt, options: Options, model: ServedModel, field: str) -> tuple[int, ...]:
-    """Raises `RequestError` unless the ids leave room for a reply, and for the part of it that is given."""
-    ids = prompt if isinstance(prompt, list) else _encode_text(prompt, options, model, field)
-    if not ids:
-        raise RequestError(f"{field} is empty.", field)
-    ids = _truncated(ids, options, model.context_length)
-    given = len(options.completion_token_ids)
-    if len(ids) >= model.context_length:
-        raise too_long(len(ids), model.context_length, field)
-    if len(ids) + given > model.context_length:
-        detail = f" That counts {len(ids)} in {field} and {given} in completion_token_ids."
-        raise too_long(len(ids) + given, model.context_length, "completion_token_ids", detail)
-    model.check_ids(ids, field)
-    return tuple(ids)
+class PromptEncoder:
+    """Encodes the prompts of one query, whose errors name `field`."""
+
+    def __init__(self, options: Options, model: ServedModel, field: str) -> None:
+        self._options, self._model, self._field = options, model, field
+        self._context = model.context_length
+        self._keep = _tokens_to_keep(options, model.context_length)
+        self._keeps_end = options.truncation_side == "left"
+
+    def encode(self, prompt: Prompt) -> tuple[int, ...]:
+        """Raises `RequestError` unless the ids leave room for a reply, its given part included."""
+        ids = prompt if isinstance(prompt, list) else self._tokenize(prompt)
+        if not ids:
+            raise RequestError(f"{self._field} is empty.", self._field)
+        if self._keep:
+            ids = ids[-self._keep :] if self._keeps_end else ids[: self._keep]
+        if len(ids) >= self._context:
+            raise self._too_long(len(ids))
+        if len(ids) + (given := len(self._options.completion_token_ids)) > self._context:
+            detail = f" That counts {len(ids)} in {self._field} and {given} in completion_token_ids."
+            raise self._too_long(len(ids) + given, detail, "completion_token_ids")
+        self._model.check_ids(ids, self._field)
+        return tuple(ids)
+
+    def _tokenize(self, prompt: str | Conversation) -> list[int]:
+        tokenizer, add_special_tokens = self._model.tokenizer, self._options.add_special_tokens
+        if add_special_tokens is None:
+            add_special_tokens = isinstance(prompt, str)  # a chat template writes its own
+        text = prompt if isinstance(prompt, str) else self._render(prompt)
+        if not self._keep:
+            self._refuse_if_hopeless(text)
+        elif ample := tokenizer.ample_part(text, self._keep, self._keeps_end):
+            text = ample[0]
+        ids = tokenizer.encode(text, add_special_tokens)
+        return [tokenizer.bos] if not ids and tokenizer.bos is not None else ids
+
+    def _render(self, conversation: Conversation) -> str:
+        if (count := len(conversation.messages)) > self._context and not self._keep:
+            raise self._too_long(count, _LOWER_BOUND)
+        return self._model.template.render(conversation, self._field)
+
+    def _refuse_if_hopeless(self, text: str) -> None:
+        """Tokenizing megabytes takes seconds, and a fraction of them shows that they cannot fit."""
+        if (fewest := len(text) // self._model.vocabulary.longest) > 2 * self._context:
+            raise self._too_long(fewest, _LOWER_BOUND)
+        if ample := self._model.tokenizer.ample_part(text, self._context):
+            raise self._too_long(ample[1], _LOWER_BOUND)
+
+    def _too_long(self, count: int, detail: str = "", field: str | None = None) -> RequestError:
+        # LangChain and LiteLLM recognise these words.
+        message = f"prompt is too long: {count} tokens. "
+        message += f"This model's maximum context length is {self._context} tokens.{detail}"
+        return RequestError(message, field or self._field, code="context_length_exceeded")
 
 
-def _encode_text(prompt: str | Conversation, options: Options, model: ServedModel, field: str) -> list[int]:
-    tokenizer, is_text = model.tokenizer, isinstance(prompt, str)
-    text = prompt if isinstance(prompt, str) else model.template.render(prompt, field)
-    if options.truncate_prompt_tokens is None:
-        tokenizer.refuse_if_hopeless(text, model.context_length, field)
-    # A chat template writes its own special tokens.
-    ids = tokenizer.encode(
-        text, is_text if options.add_special_tokens is None else options.add_special_tokens
-    )
-    return [tokenizer.bos] if not ids and tokenizer.bos is not None else ids
-
-
-def _truncated(ids: list[int], options: Options, context_length: int) -> list[int]:
-    keep = options.truncate_prompt_tokens
-    if keep is None:
-        return ids
+def _tokens_to_keep(options: Options, context_length: int) -> int | None:
+    keep, field = options.truncate_prompt_tokens, "truncate_prompt_tokens"
     if keep == 0:
-        raise RequestError(
-            "truncate_prompt_tokens must be at least 1, or -1 for what fits.", "truncate_prompt_tokens"
-        )
-    if keep == -1:
-        keep = context_length - (options.max_tokens or 1)
-        if keep < 1:
-            raise RequestError("max_tokens leaves no room for any prompt.", "truncate_prompt_tokens")
-    return ids[-keep:] if options.truncation_side == "left" else ids[:keep]
+        raise RequestError(f"{field} must be at least 1, or -1 for what fits.", field)
+    if keep == -1 and (keep := context_length - (options.max_tokens or 1)) < 1:
+        raise RequestError(f"{field} would keep nothing, since max_tokens takes the whole context.", field)
+    if keep is None and options.truncation_side == "right":
+        raise RequestError(f"truncation_side needs {field}.", "truncation_side")
+    return keep

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from sameseed.protocol.errors import RequestError
-
 # Ordinary text needs about four characters for a token, so few prompts that fit are longer than this.
 _CHARACTERS_FOR_A_TOKEN = 16
+_MARGIN = 4096  # characters; the tokens next to a cut may differ from those of the whole text
 
 
 class Tokenizer:
@@ -29,14 +28,15 @@ class Tokenizer:
         text: str = self._backend.decode_batch([ids], skip_special_tokens=False)[0]
         return text
 
-    def refuse_if_hopeless(self, text: str, context_length: int, field: str) -> None:
-        """Refuse a text as soon as a part of it is far too long, which takes a fraction of the time."""
-        length = _CHARACTERS_FOR_A_TOKEN * context_length
+    def ample_part(self, text: str, tokens: int, from_end: bool = False) -> tuple[str, int] | None:
+        """A start or end of a huge text with well over `tokens` tokens, and their number, if there is one."""
+        length = _CHARACTERS_FOR_A_TOKEN * tokens + _MARGIN
         while length < len(text):
-            count = len(self._encoding(text[:length], False))
-            if count > 2 * context_length:
-                raise too_long(count, context_length, field, f" Counting stopped after {length} characters.")
+            part = text[-length:] if from_end else text[:length]
+            if (count := len(self._encoding(part, False))) > 2 * tokens + 16:
+                return part, count
             length *= 2
+        return None
 
     def _adds_bos(self) -> bool:
         return bool(self._encoding("", True).ids[:1] == [self.bos])
@@ -44,11 +44,3 @@ class Tokenizer:
     def _encoding(self, text: str, add_special_tokens: bool) -> Any:
         # Only the batch methods release the GIL.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
-
-
-def too_long(count: int, context_length: int, field: str, detail: str = "") -> RequestError:
-    """LangChain and LiteLLM recognise these words."""
-    message = (
-        f"prompt is too long: {count} tokens. This model's maximum context length is {context_length} tokens."
-    )
-    return RequestError(message + detail, field, code="context_length_exceeded")

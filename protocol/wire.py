@@ -17,6 +17,9 @@ from sameseed.protocol.errors import RequestError
 Json = dict[str, Any]
 _Path = tuple[str | int, ...]
 
+_MAX_FIELDS = 256
+_MAX_LENIENT_BYTES = 2 << 20  # reading more in Python, only to word an error, would take seconds
+
 _split = msgspec.json.Decoder(dict[str, Raw]).decode
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
@@ -52,17 +55,22 @@ def split_object(document: bytes | Raw, name: str | None = None) -> dict[str, Ra
         raise RequestError("The body is nested too deeply.") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise _malformed(bytes(document), error) from None
+    if len(values) > _MAX_FIELDS:
+        raise RequestError(f"{name or 'The body'} has more than {_MAX_FIELDS} fields.", name)
     return {key: value for key, value in values.items() if len(value) != 4 or bytes(value) != b"null"}
 
 
-def nests_deeper(document: bytes, limit: int) -> bool:
-    """Whether well-formed JSON has more than `limit` levels of arrays and objects."""
-    if document.count(b"[") + document.count(b"{") <= limit:
-        return False
+def check_structure(document: bytes, name: str, max_depth: int, max_containers: int) -> None:
+    """Refuse a field, well-formed but unparsed, that is too deep or too costly to parse."""
+    if 1 + document.count(b"[") + document.count(b"{") <= min(max_depth, max_containers):
+        return
     unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    in_string = np.logical_xor.accumulate(marks == ord('"'))
-    return bool(np.cumsum(_DEPTH_CHANGE[marks[~in_string]], dtype=np.int32).max(initial=0) > limit)
+    brackets = marks[~np.logical_xor.accumulate(marks == ord('"')) & (marks != ord('"'))]
+    if len(brackets) // 2 > max_containers:
+        raise RequestError(f"{excerpt(name)} holds more than {max_containers} arrays and objects.", name[:80])
+    if 1 + np.cumsum(_DEPTH_CHANGE[brackets]).max(initial=0) > max_depth:
+        raise RequestError(f"{excerpt(name)} nests the body deeper than {max_depth} levels.", name[:80])
 
 
 def excerpt(text: str, length: int = 80) -> str:
@@ -73,7 +81,7 @@ def excerpt(text: str, length: int = 80) -> str:
 def _malformed(document: bytes, error: Exception) -> RequestError:
     # Common encoders write NaN, or half of an emoji. Their users deserve the field's name.
     found = None
-    if _LENIENT_JSON.search(document):
+    if len(document) < _MAX_LENIENT_BYTES and _LENIENT_JSON.search(document):
         with suppress(ValueError, RecursionError):
             found = next(_unreadable(json.loads(document)), None)
     match found:

@@ -81,10 +81,24 @@ def test_a_body_that_is_too_large_is_refused_before_it_is_sent(client):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
-def test_a_hopeless_prompt_is_not_read_to_its_end(client):
-    message = client.refusal(CHAT, {"messages": user("The cat sat. " * 800_000)})["message"]
+@pytest.mark.parametrize(("words", "messages"), [(800_000, 1), (3_500, 1), (1, 3_000)])
+def test_a_hopeless_prompt_is_not_read_to_its_end(client, words, messages):
+    message = client.refusal(CHAT, {"messages": user("The cat sat. " * words) * messages})["message"]
     assert message.startswith("prompt is too long: ")
-    assert f"maximum context length is {CONTEXT} tokens. Counting stopped after" in message
+    assert f"maximum context length is {CONTEXT} tokens. That is a lower bound" in message
+
+
+def test_a_huge_text_is_truncated_as_if_it_were_read_whole(client, tokenizer):
+    text = " ".join(f"The cat {number} sat." for number in range(2_000))
+    ids = tokenizer.encode(text)
+    for side, kept in (("left", ids[-50:]), ("right", ids[:50])):
+        result = client.complete(text, max_tokens=1, truncate_prompt_tokens=50, truncation_side=side)
+        assert result.details["prompt_token_ids"] == kept
+
+
+def test_a_body_of_countless_parts_is_not_parsed(client):
+    assert "arrays and objects" in client.refusal(COMPLETIONS, {"prompt": [[1]] * 300_000})["message"]
+    assert "256 fields" in client.refusal(COMPLETIONS, dict.fromkeys(map(str, range(300)), 1))["message"]
 
 
 def test_a_reply_is_capped(client):
