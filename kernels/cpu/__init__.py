@@ -68,6 +68,7 @@ class NumbaKernels(Kernels):
 
     def kv_cache(self, pages: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVCache:
         floats = (head_size + -head_size % LANES) * PAGE_TOKENS
+        # A head's keys and values are adjacent, which the processor's own prefetcher makes the most of.
         both = self._arena.empty(pages, kv_heads, 2, floats, dtype=dtype)
         return KVCache(both[:, :, 0], both[:, :, 1])
 

@@ -12,7 +12,7 @@ from numba import float32
 
 from sameseed.kernels.cpu.elementary import capped, exp
 from sameseed.kernels.cpu.launch import Floats, FloatTable, Integers
-from sameseed.kernels.cpu.memory import load, load_first, prefetch, present, store, store_first
+from sameseed.kernels.cpu.memory import load, load_first, present, store, store_first
 from sameseed.kernels.cpu.rowwise import NormFields, normalize
 from sameseed.kernels.cpu.tiles import TILE_ROWS, add_product, any_height, next_height
 from sameseed.kernels.cpu.vectors import (
@@ -199,7 +199,7 @@ def _walk(a: Attend, pages: Any, head: int, position: int, queries: int, group: 
             start = max(block, _oldest_key(position + query // group, window)) // PAGE_TOKENS * PAGE_TOKENS
             end = min(block + KEY_BLOCK, position + (query + height - 1) // group + 1)
             if start < end:
-                _score(height, states, size, a.keys, a.values, pages, head, start, end, scores)
+                _score(height, states, size, a.keys, pages, head, start, end, scores)
                 for row in range(height):
                     own = position + (query + row) // group
                     state, weights = states + row * _STATE, scores + row * KEY_BLOCK
@@ -210,27 +210,11 @@ def _walk(a: Attend, pages: Any, head: int, position: int, queries: int, group: 
 
 @any_height
 def _score(
-    zeros: Any,
-    states: Any,
-    size: int,
-    keys: Any,
-    values: Any,
-    pages: Any,
-    head: int,
-    start: int,
-    end: int,
-    scores: Any,
+    zeros: Any, states: Any, size: int, keys: Any, pages: Any, head: int, start: int, end: int, scores: Any
 ) -> None:
     for key in range(start, end, PAGE_TOKENS):
-        page = pages[key // PAGE_TOKENS]
-        panel = _of_head(keys, page, head)
-        # Pages lie anywhere, so the processor cannot guess what is read next.
-        next_panel = _of_head(keys, pages[min(key + PAGE_TOKENS, end - 1) // PAGE_TOKENS], head)
-        its_values = _of_head(values, page, head)
-        tile = zeros
+        tile, panel = zeros, _of_head(keys, pages[key // PAGE_TOKENS], head)
         for i in range(size):
-            prefetch(next_panel + i * LANES)
-            prefetch(its_values + i * LANES)
             tile = add_product(tile, states + (_QUERY + i), _STATE, load(panel + i * LANES))
         for row in range(len(tile)):
             store(scores + (row * KEY_BLOCK + key), tile[row])
