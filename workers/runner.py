@@ -50,7 +50,7 @@ class Runner:
         if self._kernels.device.type == "cuda":  # elsewhere a capture costs no more than a direct run
             for size in reversed(self._sizes.graphs):  # smaller graphs then fit in the largest one's memory
                 self._run([], self._decoding(size), replay=True)
-            # Capturing empties the allocator's cache. This takes the most scratch memory that a step can need.
+            # Capturing empties the allocator's cache. This takes all the scratch memory that a step needs.
             self._run([], Shape(self._sizes.step_tokens, self._sizes.slots, self._sizes.rows), replay=False)
 
     def _graph_shape(self, shape: Shape) -> Shape | None:

@@ -26,7 +26,7 @@ def random_request(pick, name, engine, stems):
     prompt += pick.choices(range(size), k=pick.choice([0, 0, 1, 20]))
     max_tokens = pick.randint(1, min(60, CONTEXT - len(prompt)))
     # A few favoured tokens make replies repeat, so that drafts are accepted and endings fall among them.
-    favoured = {token: 12 for token in range(70, 70 + pick.choice([1, 2, 3]))}
+    favoured = dict.fromkeys(range(70, 70 + pick.choice([1, 2, 3])), 12)
     choices = {
         "temperature": [0, 0.3, 1, 1.5],
         "top_k": [0, 0, 1, 7],

@@ -1,0 +1,60 @@
+"""Runs the CPU benchmarks. Close everything else first."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from benchmarks import chart, engine, memory, roofline, sampler, serving
+from benchmarks.rounds import alternate, show
+from benchmarks.workloads import WORKLOADS
+from sameseed.protocol.settings import DEFAULT_MODEL
+
+PARTS = ["serving", "sampler", "kernels", "overhead", "memory", "watermark", "speculation"]
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--chart", type=Path, help="where to draw the serving figures")
+    peer = {"nargs": 2, "metavar": ("NAME", "TARGET"), "action": "append", "default": []}
+    parser.add_argument(
+        "--peer", help="an OpenAI-style server: its address, or a command with {port}", **peer
+    )
+    parser.add_argument("--llama", help="the same, for a llama.cpp server", **peer)
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse()
+    model, rounds, loaded = args.model, args.rounds, engine.load(args.model)
+    if "serving" in args.only:
+        peers = {name: serving.Peer(target) for name, target in args.peer}
+        peers |= {name: serving.Peer(target, llama=True) for name, target in args.llama}
+        contenders = {
+            "engine alone": partial(engine.run_workloads, loaded, args.workloads),
+            "sameseed": partial(serving.measure_ours, model, args.workloads),
+        }
+        contenders |= {name: partial(peer.measure, model, args.workloads) for name, peer in peers.items()}
+        results = alternate(contenders, rounds)
+        show("Serving", results)
+        if args.chart:
+            chart.draw({name: results[name] for name in ("sameseed", *peers)}, args.chart)
+    if "sampler" in args.only:
+        show("The sampler alone", sampler.compare(rounds))
+    if "kernels" in args.only:
+        show("Kernels, over all layers", roofline.compare(loaded.decoder, rounds), transposed=True)
+    if "overhead" in args.only:
+        show("A step outside the kernels", engine.overhead(loaded, rounds))
+    if "memory" in args.only:
+        show("Loading the weights", memory.measure(model))
+    if "watermark" in args.only:
+        show("Watermarking", engine.watermarking(loaded, rounds))
+    if "speculation" in args.only:
+        show("Speculation, one greedy client", engine.speculation(loaded, model, rounds))
+
+
+if __name__ == "__main__":
+    main()

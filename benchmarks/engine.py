@@ -1,0 +1,123 @@
+"""The engine without HTTP or Ray: the workloads, marking, drafting, and a step's overhead."""
+
+import json
+import statistics
+import time
+from dataclasses import replace
+from functools import partial
+
+from benchmarks.rounds import Figures, alternate, seconds
+from benchmarks.workloads import BANNED, WORKLOADS
+from sameseed.kernels.interface import Kernels, Step
+from sameseed.kernels.operands import Watermark
+from sameseed.protocol.bias import normalize
+from sameseed.protocol.checkpoint import open_checkpoint
+from sameseed.protocol.messages import Request, Sampling
+from sameseed.protocol.settings import Settings
+from sameseed.workers.engine import Engine
+from sameseed.workers.startup import load_engine
+
+PASSAGE = (
+    "The harbour town woke slowly. Fishermen mended their nets on the quay while the baker carried trays of"
+    " bread to the market. At nine the ferry arrived from the islands, bringing letters, two goats and a"
+    " piano that nobody had ordered. The harbour master wrote it all down in his ledger, as he had done"
+    " every morning for thirty years, and then went home to feed his cat."
+)
+TASKS = {
+    "repeat a passage": f"Repeat this text exactly, word for word:\n\n{PASSAGE}",
+    "edit a passage": f"Rewrite this text exactly, but change the word cat to dog:\n\n{PASSAGE}",
+    "explain": "Explain why the sky is blue.",
+    "tell a story": "Write a short story about a lighthouse keeper.",
+}
+
+
+def load(model: str) -> Engine:
+    return load_engine(Settings(model=model), open_checkpoint(model, weights=True))
+
+
+def variant(engine: Engine, watermark: Watermark | None = None, **sizes: int) -> Engine:
+    return Engine(engine.decoder, engine.vocabulary, replace(engine.sizes, **sizes), watermark)
+
+
+def run_workload(engine: Engine, name: str) -> Figures:
+    workload = WORKLOADS[name]
+    bans = json.dumps(dict.fromkeys(BANNED, -100) if workload.bans else {}).encode()
+    request = partial(
+        Request,
+        max_tokens=workload.reply_tokens,
+        ignore_eos=True,
+        sampling=Sampling(**workload.settings, watermarking=engine.watermark is not None),
+        bias=normalize(bans, engine.vocabulary.size),
+    )
+    waves = [
+        [request(id=str(n), seed=n, prompt=tuple(workload.prompt())) for n in range(workload.clients)]
+        for _ in range(workload.requests // workload.clients)
+    ]
+    times = [seconds(partial(engine.complete, wave)) for wave in waves]
+    if workload.reply_tokens == 1:
+        return {f"{name}, ms": 1000 * statistics.median(times)}
+    return {f"{name}, tokens/s": workload.requests * workload.reply_tokens / sum(times)}
+
+
+def run_workloads(engine: Engine, names: list[str]) -> Figures:
+    return {figure: value for name in names for figure, value in run_workload(engine, name).items()}
+
+
+def watermarking(engine: Engine, rounds: int) -> dict[str, Figures]:
+    mark = Watermark((2**63 + 1, 2**62 + 1), round(0.1 * 2**32), 4, False, 8192, False)
+    engines = {"unmarked": variant(engine), "marked": variant(engine, mark)}
+    return alternate({name: partial(run_workload, each, "batch") for name, each in engines.items()}, rounds)
+
+
+def speculation(engine: Engine, model: str, rounds: int) -> dict[str, Figures]:
+    tokenizer = open_checkpoint(model).load_tokenizer()
+
+    def run(engine: Engine) -> Figures:
+        figures = {}
+        for task, text in TASKS.items():
+            chat = [{"role": "user", "content": text}]
+            prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+            request = Request(
+                id=task, prompt=tuple(prompt), seed=0, max_tokens=128, sampling=Sampling(temperature=0)
+            )
+            start = time.perf_counter()
+            (output,) = engine.complete([request])
+            figures[f"{task}, tokens/s"] = len(output.tokens) / (time.perf_counter() - start)
+        return figures
+
+    engines = {f"speculate {count}": variant(engine, speculate=count, prefix_cache=False) for count in (0, 5)}
+    return alternate({name: partial(run, each) for name, each in engines.items()}, rounds)
+
+
+def overhead(engine: Engine, rounds: int) -> dict[str, Figures]:
+    """A decoding step's time, less that inside its captured kernels."""
+
+    def run(sequences: int) -> Figures:
+        clock = _KernelClock(engine.decoder.kernels)
+        sizes = replace(engine.sizes, slots=sequences, graphs=(sequences,))
+        timed = Engine(replace(engine.decoder, kernels=clock), engine.vocabulary, sizes)
+        for n in range(sequences):
+            timed.submit(
+                timed.prepare(Request(id=str(n), prompt=(n,), seed=n, max_tokens=8, ignore_eos=True))
+            )
+        timed.step()
+        outside = statistics.median(seconds(timed.step) - clock.latest for _ in range(5))
+        return {"a step, µs": outside * 1e6, "a sequence, µs": outside * 1e6 / sequences}
+
+    return alternate({f"{count} sequences": partial(run, count) for count in (16, 48, 160)}, rounds)
+
+
+class _KernelClock:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels, self.latest = kernels, 0.0
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._kernels, name)
+
+    def capture(self, step: Step) -> Step:
+        replay = self._kernels.capture(step)
+
+        def timed() -> None:
+            self.latest = seconds(replay)
+
+        return timed
