@@ -49,10 +49,10 @@ def _pages(wanted_tokens: int | None, decoder: Decoder, sizes: Sizes) -> int:
     fitting = max(0, int(room // (token_bytes * PAGE_TOKENS)))
     needed = pages_for(wanted_tokens or sizes.context)
     if needed > fitting:
+        tokens, setting = needed * PAGE_TOKENS, "kv_cache_tokens" if wanted_tokens else "max_model_len"
         raise SetupError(
-            f"a KV cache of {wanted_tokens or sizes.context} tokens takes"
-            f" {needed * PAGE_TOKENS * token_bytes / _GIB:.1f} GiB, and there is room for"
-            f" {fitting * PAGE_TOKENS} tokens: lower {'kv_cache_tokens' if wanted_tokens else 'max_model_len'}"
+            f"a KV cache of {tokens} tokens takes {tokens * token_bytes / _GIB:.1f} GiB,"
+            f" and there is room for {fitting * PAGE_TOKENS} tokens: lower {setting}"
         )
     if wanted_tokens:
         return needed
