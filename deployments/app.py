@@ -5,16 +5,13 @@ from typing import Any
 import ray
 from msgspec.structs import replace
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 
 from sameseed.deployments.bias_cache import BiasCache
 from sameseed.deployments.engine_replica import EngineReplica
 from sameseed.deployments.ingress import Ingress
-from sameseed.deployments.preflight import check_model
+from sameseed.deployments.preflight import check_model, check_serve_args
 from sameseed.deployments.router import CallerChoosesRouter
 from sameseed.protocol.checkpoint import Checkpoint
-from sameseed.protocol.configuration import check_values, make_settings, read_environment, refuse_given
-from sameseed.protocol.errors import SetupError
 from sameseed.protocol.settings import Settings
 from sameseed.workers.sizes import default_slots
 
@@ -27,11 +24,7 @@ LONGEST_INGRESS_DRAIN = 3600.0
 
 def build(args: dict[str, Any]) -> serve.Application:
     """The builder for a Serve config file, as `sameseed.deployments.app:build`. Its `args` are settings."""
-    if "api_key" in args:
-        raise SetupError("api_key would show in the Serve config. Set SAMESEED_API_KEY on the nodes instead.")
-    settings = make_settings(**check_values(args, "args") | read_environment())
-    cluster_settings = ["host", "port", "ray_address", "metrics_port"]
-    refuse_given(settings, cluster_settings, "in a Serve config, where it is the cluster's to decide")
+    settings = check_serve_args(args)
     return http_application(settings, check_model(settings, weights=False))
 
 
@@ -45,7 +38,8 @@ def http_application(settings: Settings, checkpoint: Checkpoint) -> serve.Applic
         **_ingress_scale(settings),
         **_common_options(),
     )
-    return ingress.bind(settings, engines(settings), bias_cache(settings))
+    application: serve.Application = ingress.bind(settings, engines(settings), bias_cache(settings))
+    return application
 
 
 def resolve(settings: Settings, checkpoint: Checkpoint) -> Settings:
@@ -67,7 +61,7 @@ def engines(settings: Settings) -> serve.Application:
     deployment = serve.deployment(
         EngineReplica,
         ray_actor_options={"num_cpus": 0, "num_gpus": 1} if settings.device == "cuda" else {"num_cpus": 1},
-        request_router_config=RequestRouterConfig(request_router_class=CallerChoosesRouter),
+        request_router_config={"request_router_class": CallerChoosesRouter},
         graceful_shutdown_timeout_s=settings.drain_timeout,
         # Three missed checks replace a frozen replica, soon after its streams have left it.
         health_check_period_s=1,

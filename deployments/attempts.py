@@ -14,7 +14,7 @@ from ray.serve.handle import DeploymentHandle
 from sameseed.deployments.calls import Message, Submission
 
 GRPC_PAYLOAD_BYTES = 3 << 20  # Serve's gRPC transport refuses messages over 4 MiB
-SUSPECT_SECONDS = 30.0  # longer than Serve takes to remove a frozen replica
+SUSPECT_SECONDS = 15.0  # longer than Serve takes to remove a frozen replica
 POLL_SECONDS = 0.5
 
 

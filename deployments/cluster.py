@@ -6,12 +6,14 @@ import os
 import secrets
 import signal
 import site
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from sameseed.deployments.janitor import Janitor
 from sameseed.protocol.errors import SetupError
@@ -61,6 +63,7 @@ PRIVATE = {
     "RAY_gcs_rpc_server_reconnect_timeout_s": "3",  # how long the proxy outlives a killed driver
 }
 
+REAL_HOME = "HOME_OUTSIDE_RAY"
 ACTORS_AT_START = 5  # Ray starts a worker ahead of need for each logical CPU
 LONGEST_TEMPORARY_FOLDER = 20  # Ray's socket paths, which lie below it, must fit in 107 bytes
 
@@ -82,15 +85,20 @@ def private_environment() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="sameseed", dir=parent, ignore_cleanup_errors=True) as folder:
         # Ray asks the clouds' metadata services where it runs, unless this file is in the home folder.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
-        defaults = SERVE_TUNING | QUIET_AT_REST | PLAIN_LOG | _home_caches()
+        defaults = SERVE_TUNING | QUIET_AT_REST | PLAIN_LOG | _real_home()
         defaults["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
         with _environment({**defaults, **os.environ, **PRIVATE, "HOME": folder, "RAY_TMPDIR": folder}):
             yield Path(folder)
 
 
+def restore_home() -> None:
+    """Undo `private_environment`'s change of HOME, for our own code's `~`."""
+    if REAL_HOME in os.environ:
+        os.environ["HOME"] = os.environ[REAL_HOME]
+
+
 @contextmanager
 def _private_cluster(settings: Settings) -> Iterator[None]:
-    home = os.environ.get("HOME")
     with private_environment() as folder:
         import ray
 
@@ -105,8 +113,7 @@ def _private_cluster(settings: Settings) -> Iterator[None]:
                 _system_config={"enable_metrics_collection": settings.metrics_port is not None},
             )
             janitor.note_processes()
-            if home is not None:
-                os.environ["HOME"] = home
+            restore_home()
             _check_gpus(settings, int(ray.cluster_resources().get("GPU", 0)))
             yield
 
@@ -115,19 +122,31 @@ def _private_cluster(settings: Settings) -> Iterator[None]:
 def _joined(address: str) -> Iterator[None]:
     if address == "local":  # Ray's word for a new cluster, which would not be private
         raise SetupError("ray_address must name a running cluster. Leave it out to start one.")
-    patience = {"RAY_NUM_REDIS_GET_RETRIES": "1", "RAY_py_gcs_connect_timeout_s": "10"}
-    with _environment({**patience, **os.environ}):
-        import ray
+    refusal = f"Cannot join the Ray cluster at ray_address {address}"
+    try:
+        _knock(address)
+    except (OSError, ValueError) as error:
+        raise SetupError(f"{refusal}: {error}.") from None
+    import ray
 
-        try:
-            _init(address=address)
-        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise SetupError(f"Cannot join the Ray cluster at ray_address {address}: {reason}") from None
-        try:
-            yield
-        finally:
-            ray.shutdown()
+    try:
+        _init(address=address)
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise SetupError(f"{refusal}: {reason}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray would retry a wrong address for minutes."""
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if parts.scheme:
+        raise ValueError("give the head's HOST:PORT, or auto, and run this on one of the cluster's nodes")
+    if parts.port is not None:
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
 
 
 def _init(**options: Any) -> None:
@@ -148,14 +167,12 @@ def _check_gpus(settings: Settings, gpus: int) -> None:
             raise SetupError(f"{name} is {count}, but each replica needs a GPU and this machine has {gpus}.")
 
 
-def _home_caches() -> dict[str, str]:
-    """Replicas get another HOME, and must still find models, hub token, packages and compiled kernels."""
-    home = Path.home()
+def _real_home() -> dict[str, str]:
+    """Ray's processes get another HOME, and must still find the user's packages, models and hub token."""
     return {
-        "XDG_CACHE_HOME": str(home / ".cache"),
+        REAL_HOME: str(Path.home()),
+        "XDG_CACHE_HOME": str(Path.home() / ".cache"),
         "PYTHONUSERBASE": site.getuserbase(),
-        "TRITON_HOME": str(home),
-        "CUDA_CACHE_PATH": str(home / ".nv" / "ComputeCache"),
     }
 
 

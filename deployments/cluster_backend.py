@@ -8,7 +8,7 @@ from ray.serve.handle import DeploymentHandle
 
 from sameseed.deployments.attempts import Attempt, Fleet, ReplicaLost
 from sameseed.deployments.bias_client import BiasClient
-from sameseed.deployments.calls import HEARTBEATS_IN_A_STALL, Submission
+from sameseed.deployments.calls import HEARTBEATS_IN_A_STALL, Submission, edition_of
 from sameseed.deployments.generation import ResumingGeneration, overloaded
 from sameseed.deployments.metrics import CallerMetrics
 from sameseed.protocol.errors import RequestError
@@ -33,6 +33,7 @@ class ClusterBackend:
         self._biases = BiasClient(bias_cache, settings.bias_cache_bytes, patience, self._metrics)
         slots = settings.max_slots or default_slots(settings.device)
         self._capacity = (slots + settings.max_queue) * (settings.max_replicas or settings.replicas or 1)
+        self._edition = edition_of(settings)
         self._unplaced = 0
 
     async def normalize_bias(self, raw: bytes, vocabulary: Vocabulary) -> PackedBias | None:
@@ -41,7 +42,9 @@ class ClusterBackend:
     async def generate(
         self, requests: list[Request], *, request_id: str, stream: bool, interval: int | None
     ) -> ResumingGeneration:
-        submission = Submission(requests=requests, stream=stream, interval=interval if stream else None)
+        submission = Submission(
+            requests=requests, stream=stream, interval=interval if stream else None, edition=self._edition
+        )
         generation = ResumingGeneration(self._fleet, self._settings, self._metrics, submission, request_id)
         self._unplaced += 1
         try:

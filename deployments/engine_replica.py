@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from sameseed.deployments import progress
-from sameseed.deployments.calls import HEARTBEATS_IN_A_STALL, Message, News, Refusal, Submission
+from sameseed.deployments.calls import HEARTBEATS_IN_A_STALL, Message, News, Refusal, Submission, edition_of
 from sameseed.deployments.engine_thread import EngineThread
 from sameseed.deployments.mailbox import Mailbox
 from sameseed.deployments.metrics import EngineMetrics
@@ -32,6 +32,7 @@ class EngineReplica:
     def __init__(self, settings: Settings) -> None:
         prepare_process()
         self._settings = settings
+        self._edition = edition_of(settings)
         self._engine = _load(settings)
         self._metrics = EngineMetrics()
         message_rate = settings.message_rate or MESSAGE_RATES[settings.device]
@@ -58,6 +59,8 @@ class EngineReplica:
     def _refusal(self, submission: Submission) -> Refusal | None:
         if submission.fingerprint not in (None, self._engine.fingerprint):
             return Refusal("other fingerprint")
+        if submission.edition not in (None, self._edition):
+            return Refusal("other edition")
         if not submission.skip_queue_limit and self._is_full():
             return Refusal("full")
         return None
@@ -72,11 +75,14 @@ class EngineReplica:
         return False
 
     async def _run(self, requests: list[Request], mailbox: Mailbox) -> AsyncIterator[Message]:
-        # Compiling a grammar or replaying a long reply must hold up neither the loop nor the engine.
-        preparing = asyncio.get_running_loop().run_in_executor(None, self._prepare, requests, mailbox)
-        while not (await asyncio.wait([preparing], timeout=self._heartbeat))[0]:
-            yield None
-        if isinstance(sequences := preparing.result(), Failure):
+        if _quick_to_prepare(requests):
+            sequences = self._prepare(requests, mailbox)
+        else:
+            preparing = asyncio.get_running_loop().run_in_executor(None, self._prepare, requests, mailbox)
+            while not (await asyncio.wait([preparing], timeout=self._heartbeat))[0]:
+                yield None
+            sequences = preparing.result()
+        if isinstance(sequences, Failure):
             yield Refusal(sequences)
             return
         self._thread.submit(mailbox, sequences)
@@ -103,6 +109,12 @@ class EngineReplica:
                 _quit(f"A step has outlasted step_timeout, {self._settings.step_timeout:g} s.")
             self._metrics.report(self._thread.stats)
             await asyncio.sleep(WATCH_SECONDS)
+
+
+def _quick_to_prepare(requests: list[Request]) -> bool:
+    """Such requests need no thread, and so never wait behind others' grammars."""
+    plain = not any(each.grammar or each.bad_words or each.reply for each in requests)
+    return plain and len(requests) <= 8 and sum(len(each.prompt) for each in requests) <= 8192
 
 
 def _load(settings: Settings) -> Any:

@@ -186,6 +186,9 @@ def _explain(refusal: Refusal) -> RequestError:
             return RequestError(message, param, status)
         case "full":
             return overloaded()
+        case "other edition":
+            message = "The service is changing over to another model or other settings. Try again shortly."
+            return RequestError(message, status=HTTPStatus.SERVICE_UNAVAILABLE, code="updating")
     message = (
         "The replica was lost, and those left have another system_fingerprint, so cannot continue the reply."
     )

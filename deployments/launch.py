@@ -19,7 +19,9 @@ from sameseed.protocol.errors import SetupError
 from sameseed.protocol.settings import Settings
 
 POLL_SECONDS = 0.4
-PATIENCE_SECONDS = 30
+PATIENCE_SECONDS = 60
+HEALTH_SECONDS = 10
+TROUBLED = ("UNHEALTHY", "DEPLOY_FAILED")
 SERVE_LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
 
@@ -42,7 +44,7 @@ def serving_http(settings: Settings) -> Iterator[None]:
     try:
         yield
     finally:
-        if settings.ray_address and not serve.status().applications:
+        if settings.ray_address and not _is_in_use():
             serve.shutdown()
 
 
@@ -57,21 +59,42 @@ def running(
 ) -> Iterator[None]:
     """Deploy, replacing any application of this name. Open requests get `drain_timeout` at the end."""
     target = serve.RunTarget(application, name=name, route_prefix=route_prefix, logging_config=SERVE_LOGGING)
-    progress.clear(name)
-    try:
-        serve.run_many(
-            [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
-        )
-    except RayServeException as error:
-        raise SetupError(f"Serve refused the application: {_last_line(str(error))}") from None
     drain_seconds = 0.0
     try:
+        _deploy(target)
         _wait_until_running(name, report)
         drain_seconds = settings.drain_timeout
         yield
     finally:
         with suppress(RayError):  # a signal to the whole process group has stopped a private cluster already
             _delete(name, drain_seconds)
+
+
+def report_health(name: str, report: Callable[[str], None]) -> None:
+    """For as long as the application exists. Only Serve knows why a replacement fails to start."""
+    known: dict[str, str] = {}
+    while status := serve.status().applications.get(name):
+        for part, deployment in status.deployments.items():
+            trouble = _last_line(deployment.message) if deployment.status in TROUBLED else ""
+            if trouble != known.get(part, ""):
+                report(f"{part}: {trouble or 'healthy again'}")
+            known[part] = trouble
+        time.sleep(HEALTH_SECONDS)
+    raise SetupError(f"The application {name} was deleted from the cluster.")
+
+
+def _is_in_use() -> bool:
+    return any(each.status != ApplicationStatus.DELETING for each in serve.status().applications.values())
+
+
+def _deploy(target: serve.RunTarget) -> None:
+    progress.clear(target.name)
+    try:
+        serve.run_many(
+            [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
+        )
+    except RayServeException as error:
+        raise SetupError(f"Serve refused the application: {_last_line(str(error))}") from None
 
 
 def _delete(name: str, drain_seconds: float) -> None:
@@ -85,7 +108,7 @@ def _wait_until_running(name: str, report: Callable[[str], None]) -> None:
     shown: set[str] = set()
     started = time.monotonic()
     while (status := serve.status().applications[name]).status != ApplicationStatus.RUNNING:
-        _raise_if_failed(status)
+        _raise_if_failed(status, report)
         news = progress.read(name)
         if news is None and time.monotonic() > started + PATIENCE_SECONDS:
             news = "waiting for the cluster to make room"
@@ -95,12 +118,13 @@ def _wait_until_running(name: str, report: Callable[[str], None]) -> None:
         time.sleep(POLL_SECONDS)
 
 
-def _raise_if_failed(status: Any) -> None:
+def _raise_if_failed(status: Any, report: Callable[[str], None]) -> None:
     """Serve would try a failed constructor again and again, and tells why only in a traceback."""
     for name, deployment in status.deployments.items():
         if refusals := re.findall(r"\bSetupError: (.+)", deployment.message):
             raise SetupError(refusals[-1])
         if deployment.status == "DEPLOY_FAILED":
+            report(deployment.message)  # a fault that we did not foresee, so its traceback is worth having
             raise SetupError(f"{name} failed to start: {_last_line(deployment.message)}")
     if status.status == ApplicationStatus.DEPLOY_FAILED:
         raise SetupError(f"The application failed to start: {_last_line(status.message)}")

@@ -1,12 +1,24 @@
 """What can be refused in a moment, before a cluster is started for it."""
 
 import socket
+from typing import Any
 
 from sameseed.protocol.checkpoint import Checkpoint, open_checkpoint
+from sameseed.protocol.configuration import check_values, make_settings, read_environment, refuse_given
 from sameseed.protocol.errors import SetupError
 from sameseed.protocol.settings import Settings
 from sameseed.protocol.watermark import read_keys
 from sameseed.workers.families import check_supported
+
+
+def check_serve_args(args: dict[str, Any]) -> Settings:
+    """The settings in a Serve config. As over a file, the environment wins."""
+    if "api_key" in args:
+        raise SetupError("api_key would show in the Serve config. Set SAMESEED_API_KEY on the nodes instead.")
+    settings = make_settings(**check_values(args, "args") | read_environment())
+    cluster_settings = ["host", "port", "ray_address", "metrics_port"]
+    refuse_given(settings, cluster_settings, "in a Serve config, where it is the cluster's to decide")
+    return settings
 
 
 def check_ports(settings: Settings) -> None:

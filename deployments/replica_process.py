@@ -12,10 +12,13 @@ import ray
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve._private import replica
 
+from sameseed.deployments.cluster import restore_home
+
 LOOPBACK = "127.0.0.1"
 
 
 def prepare_process() -> None:
+    restore_home()
     _log_to_the_driver()
     if ray.util.get_node_ip_address() == LOOPBACK:
         _listen_on_loopback()
@@ -52,4 +55,4 @@ def _listen_on_loopback() -> None:
     def add_port(server: Any, _every_interface: str) -> Any:
         return add_port_to_grpc_server(server, f"{LOOPBACK}:0")
 
-    replica.add_port_to_grpc_server = add_port  # type: ignore[attr-defined,assignment]
+    replica.add_port_to_grpc_server = add_port  # type: ignore[attr-defined]

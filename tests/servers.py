@@ -159,7 +159,8 @@ def _hold_cluster(port):
 
         with serving_http(settings):
             address = ray.get_runtime_context().gcs_address
-            print(json.dumps([address, dict(os.environ)]), file=parent, flush=True)
+            variables = {**os.environ, "HOME": os.environ["RAY_TMPDIR"]}
+            print(json.dumps([address, variables]), file=parent, flush=True)
             sys.stdin.read()  # ends if the tests die
 
 

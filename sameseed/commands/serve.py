@@ -33,20 +33,15 @@ def _serve(settings: Settings) -> None:
     with connected(settings):
         # Ray reads the environment that `connected` prepares when it is first imported.
         from sameseed.deployments.app import http_application
-        from sameseed.deployments.launch import running, serving_http
+        from sameseed.deployments.launch import report_health, running, serving_http
 
         application = http_application(settings, checkpoint)
         with serving_http(settings), running(application, APPLICATION, settings, report=say):
             say(f"Ready in {time.monotonic() - started:.0f} s")
             print(_greeting(settings), flush=True)
-            _wait_for_interrupt()
-
-
-def _wait_for_interrupt() -> None:
-    with suppress(KeyboardInterrupt):
-        while True:
-            time.sleep(3600)
-    say("Finishing open requests. Interrupt again to stop at once.")
+            with suppress(KeyboardInterrupt):
+                report_health(APPLICATION, say)
+            say("Finishing open requests. Interrupt again to stop at once.")
 
 
 def _greeting(settings: Settings) -> str:

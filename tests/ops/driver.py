@@ -1,4 +1,4 @@
-"""Uses a running application's engines from a job's driver, and prints how three requests end."""
+"""Uses a running application's engines from a job's driver, and prints how some requests end."""
 
 import asyncio
 import sys
@@ -7,13 +7,15 @@ from ray import serve
 
 from sameseed.deployments.cluster import connected
 from sameseed.deployments.cluster_backend import ClusterBackend
+from sameseed.protocol.checkpoint import open_checkpoint
 from sameseed.protocol.configuration import make_settings
 from sameseed.protocol.errors import RequestError
 from sameseed.protocol.messages import Request
 
 
-async def outcome(application, salt=None, copies=1, **settings):
+async def outcome(application, model, salt=None, copies=1, **settings):
     handles = [serve.get_deployment_handle(name, application) for name in ("EngineReplica", "BiasCache")]
+    settings = {"model": model, "revision": open_checkpoint(model).revision} | settings
     backend = ClusterBackend(make_settings(**settings), *handles)
 
     async def tokens(count):
@@ -32,12 +34,13 @@ async def outcome(application, salt=None, copies=1, **settings):
     return await asyncio.gather(*(tokens(20 + index) for index in range(copies)))
 
 
-async def main(application, slow, held):
-    print(*await outcome(application, slow, copies=2))
-    print(*await outcome(application, held, request_timeout=1))
+async def main(application, model, slow, held):
+    print(*await outcome(application, model, slow, copies=2))
+    print(*await outcome(application, model, held, request_timeout=1))
+    print(*await outcome(application, model, revision="older"))
     while serve.status().applications[application].deployments["EngineReplica"].replica_states:  # noqa: ASYNC110
         await asyncio.sleep(0.2)
-    print(*await outcome(application, copies=3, replica_timeout=0.2, max_slots=1, max_queue=1))
+    print(*await outcome(application, model, copies=3, replica_timeout=0.2, max_slots=1, max_queue=1))
 
 
 if __name__ == "__main__":

@@ -174,15 +174,16 @@ def refusal(monkeypatch, capsys, *arguments):
     with pytest.raises(SystemExit, match="2"):
         cli.main()
     *progress, line = capsys.readouterr().err.splitlines()
-    assert all(step.startswith("Fetching") for step in progress)
+    assert all(step.startswith(("Fetching", "Joining")) for step in progress)
     return line
 
 
-def test_a_start_that_cannot_work_ends_in_one_line(monkeypatch, capsys, tmp_path):
+def test_a_start_that_cannot_work_ends_in_one_line(monkeypatch, capsys, tmp_path, tiny_model):
     (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"port {port}: Address already in use" in refusal(monkeypatch, capsys, "--port", port)
+    assert "refused" in refusal(monkeypatch, capsys, tiny_model, "--ray-address", f"127.0.0.1:{port}")
     assert "--max-slots" in refusal(monkeypatch, capsys, "--max-slot", 1)
     assert "absent" in refusal(monkeypatch, capsys, tmp_path / "absent", "--port", port)
     assert "mamba" in refusal(monkeypatch, capsys, tmp_path, "--port", port)

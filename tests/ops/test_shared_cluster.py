@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from sameseed.deployments.app import build
+from sameseed.deployments.preflight import check_serve_args
 from sameseed.protocol.errors import SetupError
 from tests.ops.clients import Call, status
 from tests.servers import COMMAND, ROOT, START_SECONDS, Server, ray_cluster, wait_for
@@ -89,16 +89,17 @@ def test_from_zero_replicas_a_request_wakes_the_service(server):
     assert len(Call(server, **REPLY).choices()[0]["ids"]) == REPLY["max_tokens"]
 
 
-def test_a_job_driver_gets_replies_deadlines_and_a_bounded_wait(server, cluster, faults):
-    arguments = [cluster.address, "configured", faults.salt("slow"), faults.salt("held")]
+def test_a_job_driver_gets_replies_deadlines_and_a_bounded_wait(server, cluster, faults, tiny_model):
+    arguments = [cluster.address, "configured", tiny_model, faults.salt("slow"), faults.salt("held")]
     command = [sys.executable, "-m", "tests.ops.driver", *arguments]
     lines = subprocess.check_output(command, env=cluster.environment, cwd=ROOT, text=True, timeout=300)
-    same_ids, past_the_deadline, with_no_replica = lines.splitlines()[-3:]
-    assert (same_ids, past_the_deadline, with_no_replica) == ("20 21", "504", "503 503 429")
+    same_ids, past_the_deadline, for_another_revision, with_no_replica = lines.splitlines()[-4:]
+    assert (same_ids, past_the_deadline, for_another_revision) == ("20 21", "504", "503")
+    assert with_no_replica == "503 503 429"
 
 
 @pytest.mark.parametrize("args", [{"api_key": KEY}, {"port": 1}, {"max_slot": 1}], ids=str)
 def test_the_builder_refuses_what_does_not_belong_in_a_serve_config(args):
     with pytest.raises(SetupError, match=next(iter(args))) as refused:
-        build(args)
+        check_serve_args(args)
     assert KEY not in str(refused.value)
