@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from http import HTTPStatus
 from typing import Any
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
+from ray.serve.handle import DeploymentHandle
 
 from sameseed.deployments import app
 from sameseed.deployments.batch.feeder import Feeder
@@ -52,14 +53,15 @@ def run_on_replicas(
     # The feeder bounds what waits, so no replica has cause to refuse a line.
     settings = replace(app.resolve(settings, checkpoint), max_queue=app.UNLIMITED_REQUESTS)
     with _serve_started(), running(_application(settings), name, settings, report=report, route_prefix=None):
-        on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
             asyncio.run(_feed(lines, tally, name, settings, checkpoint))
         except* SetupError as errors:
             raise _first(errors) from None
         finally:
-            signal.signal(signal.SIGTERM, on_sigterm)
-            tally.output.save()  # a stopped Ray job has 3 s to live, which the application's end may outlast
+            # A stopped Ray job has 3 s to live, so neither of these waits for the replicas to end.
+            with suppress(RayError):
+                serve.delete(name, _blocking=False)
+            tally.output.save()
 
 
 def _application(settings: Settings) -> serve.Application:
@@ -91,19 +93,38 @@ def _serve_started() -> Iterator[None]:
 async def _feed(
     lines: Iterator[Line], tally: Tally, name: str, settings: Settings, checkpoint: Checkpoint
 ) -> None:
-    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGINT))  # asyncio's, which cancels this task
-    handles = [serve.get_deployment_handle(each, name) for each in ("EngineReplica", "BiasCache")]
-    with without_torch():
-        service = Service(settings, checkpoint, ClusterBackend(settings, *handles))
-    feeder = Feeder(partial(_answer, service), tally.add)
-    async with asyncio.TaskGroup() as tasks:
+    async with _handles(name) as handles, asyncio.TaskGroup() as tasks:
+        with without_torch():
+            service = Service(settings, checkpoint, ClusterBackend(settings, *handles))
+        feeder = Feeder(partial(_answer, service), tally.add)
         chores = [
-            tasks.create_task(_follow_replicas(feeder, name, settings)),
-            tasks.create_task(tally.keep()),
+            tasks.create_task(each) for each in (_follow_replicas(feeder, name, settings), tally.keep())
         ]
-        await feeder.feed(lines)
+        with _sigterm_as_sigint():
+            await feeder.feed(lines)
         for chore in chores:
             chore.cancel()
+
+
+@asynccontextmanager
+async def _handles(name: str) -> AsyncIterator[list[DeploymentHandle[Any]]]:
+    """Their routers run in this event loop, and cannot be shut down once it has closed."""
+    handles = [serve.get_deployment_handle(each, name) for each in ("EngineReplica", "BiasCache")]
+    client = _get_global_client()
+    try:
+        yield handles
+    finally:
+        await client.shutdown_cached_handles_async()
+
+
+@contextmanager
+def _sigterm_as_sigint() -> Iterator[None]:
+    """asyncio's handler cancels the main task. An exception would land in whichever task is running."""
+    before = signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGINT))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 async def _answer(service: Service, url: str, body: bytes) -> Answered:

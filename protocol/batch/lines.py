@@ -56,8 +56,8 @@ def _bytes_of(record: Record) -> bytes:
 
 
 def _request(fields: dict[str, Raw]) -> tuple[str, bytes]:
-    if _take(fields, "method", str, "POST").upper() != "POST":
-        raise RequestError("method must be POST.", "method")
+    if (method := _take(fields, "method", str, "POST")).upper() != "POST":
+        raise RequestError(f"method must be POST, not {wire.excerpt(method)}.", "method")
     url = _take(fields, "url", str, "")
     if (body := fields.pop("body", None)) is None:
         return url or _implied_url(fields), msgspec.json.encode(fields)

@@ -77,7 +77,7 @@ def _text_of(file: IO[bytes]) -> Iterator[IO[str]]:
     data = gzip.GzipFile(fileobj=file, mode="rb") if is_gzip else file
     encoding = json.detect_encoding(data.read(4))
     data.seek(0)
-    text = io.TextIOWrapper(data, encoding, MARK_UNREADABLE)  # type: ignore[type-var]
+    text = io.TextIOWrapper(data, encoding, MARK_UNREADABLE)
     try:
         yield text
     finally:

@@ -41,7 +41,7 @@ class Result:
 def make_result(
     line: Line, status: int, body: bytes, request_id: str | None = None, unknown_fields: Sequence[str] = ()
 ) -> Result:
-    response = {"status_code": status, "request_id": request_id, "body": Raw(body)}
+    response: wire.Json = {"status_code": status, "request_id": request_id, "body": Raw(body)}
     if unknown_fields:
         response["unknown_fields"] = unknown_fields
     error = None if status == HTTPStatus.OK else _error(line, body)
