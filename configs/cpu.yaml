@@ -1,0 +1,13 @@
+# A small model on this machine's CPU:  serve run configs/cpu.yaml
+# `args` are sameseed's settings (docs/settings.md). All else is Ray Serve's own.
+proxy_location: HeadOnly
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+applications:
+  - name: sameseed
+    import_path: sameseed.deployments.app:build
+    args:
+      model: HuggingFaceTB/SmolLM2-135M-Instruct
+      device: cpu

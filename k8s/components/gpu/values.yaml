@@ -1,0 +1,20 @@
+# What to adapt to your GPU nodes. kustomization.yaml copies each value to its places.
+apiVersion: local.sameseed/v1
+kind: Values
+metadata:
+  name: gpu
+  annotations:
+    config.kubernetes.io/local-config: "true" # read while rendering, and never sent to the cluster
+maxEngines: 8
+engineResources:
+  requests: {cpu: "3", memory: 24Gi, nvidia.com/gpu: "1"}
+  limits: {memory: 24Gi, nvidia.com/gpu: "1"}
+# Add the label of one kind of GPU: a reply cannot move to a replica with another system_fingerprint.
+engineNodes:
+  kubernetes.io/os: linux
+engineTolerations:
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+modelsVolume:
+  name: models
+  persistentVolumeClaim:
+    claimName: sameseed-models
