@@ -4,13 +4,14 @@ There are no prefill and decode phases. A sequence has tokens known and tokens c
 closes those gaps, oldest sequence first, within a budget of tokens and of sampler rows.
 """
 
-from collections import deque
+from collections import OrderedDict
 from dataclasses import dataclass
 
 from sameseed.protocol.errors import RequestError
 from sameseed.protocol.messages import Output
 from sameseed.workers.outcomes import Results, advance, failed, finished
 from sameseed.workers.pages import Pages
+from sameseed.workers.restrictions import Restrictions
 from sameseed.workers.sequence import Sequence, Work
 from sameseed.workers.sizes import Sizes
 from sameseed.workers.slots import Slots
@@ -38,8 +39,9 @@ class Plan:
 class Scheduler:
     def __init__(self, sizes: Sizes, slots: Slots, pages: Pages) -> None:
         self.sizes, self.slots, self.pages = sizes, slots, pages
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: OrderedDict[str, Sequence] = OrderedDict()
         self.totals = Totals()
+        self._restrictions = Restrictions()
         self._running: dict[str, Sequence] = {}  # oldest first
         self._unsent: dict[str, Output] = {}  # of sequences that ended without a step
 
@@ -48,25 +50,30 @@ class Scheduler:
         return not (self._running or self.waiting or self._unsent)
 
     def submit(self, sequence: Sequence) -> None:
+        request_id = sequence.request.id
+        if request_id in self.waiting or request_id in self._running or request_id in self._unsent:
+            raise ValueError(f"the request id {request_id!r} is in use")
         if sequence.goal:
-            self.waiting.append(sequence)
+            self.waiting[request_id] = sequence
         else:
-            self._unsent[sequence.request.id] = finished(sequence)
+            self._unsent[request_id] = finished(sequence)
 
     def cancel(self, request_id: str) -> None:
         self._unsent.pop(request_id, None)
-        if request_id in self._running:
-            self._evict(self._running[request_id])
-        else:
-            self.waiting = deque(sequence for sequence in self.waiting if sequence.request.id != request_id)
+        if sequence := self._running.get(request_id):
+            self._evict(sequence)
+        if sequence := sequence or self.waiting.pop(request_id, None):
+            self._restrictions.forget(sequence)
 
     def schedule(self) -> Plan:
         plan = Plan(self.sizes)
         for request_id, sequence in list(self._running.items()):
             if plan.has_room and request_id in self._running and self._make_room(sequence):
                 self._add(plan, sequence)
-        while plan.has_room and self.waiting and self._admit(self.waiting[0]):
-            self._add(plan, self.waiting.popleft())
+        while plan.has_room and self.waiting and self._admit(next(iter(self.waiting.values()))):
+            self._add(plan, self.waiting.popitem(last=False)[1])
+        if not plan.works:
+            self._restrictions.wait()
         if self.sizes.speculate:
             self._add_drafts(plan)
         return plan
@@ -101,7 +108,8 @@ class Scheduler:
         while not self.pages.grow(sequence, sequence.goal):
             youngest = next(reversed(self._running.values()))
             self._evict(youngest)
-            self.waiting.appendleft(youngest)
+            self.waiting[youngest.request.id] = youngest
+            self.waiting.move_to_end(youngest.request.id, last=False)
             self.totals.preemptions += 1
             if youngest is sequence:
                 return False
@@ -120,11 +128,14 @@ class Scheduler:
         work = Work(sequence, range(start, end), range(unscored.start, min(unscored.stop, end)))
         if end == len(sequence.tokens):
             try:
-                work.restrictions = sequence.rules.restrictions()
+                restrictions = self._restrictions.next(sequence)
             except RequestError as error:
                 self._unsent[sequence.request.id] = failed(sequence, error)
                 self._evict(sequence)
                 return
+            if restrictions is None:
+                return
+            work.restrictions = restrictions
         self.pages.publish(sequence, end)
         plan.works.append(work)
         plan.tokens_left -= work.tokens
@@ -136,7 +147,7 @@ class Scheduler:
         spare = min(self.sizes.cheap_tokens - planned, plan.tokens_left, plan.rows_left)
         for work in plan.works:
             sequence = work.sequence
-            if spare <= 0 or not work.restrictions:
+            if spare <= 0 or sequence.slow or not work.restrictions:
                 continue
             drafts = sequence.drafter.propose(sequence.tokens, min(spare, self.sizes.speculate))
             if not drafts:

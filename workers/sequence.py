@@ -21,6 +21,7 @@ class Sequence:
         self.drafter = Drafter()
         self.cached_tokens: int | None = None  # known from the first admission on
         self.answered = False
+        self.slow = False  # its latest restriction took long to compute
 
         self.slot = NONE
         self.pages = array("i")

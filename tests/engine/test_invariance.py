@@ -10,6 +10,8 @@ import torch
 
 from sameseed.kernels.cpu import NumbaKernels
 from sameseed.kernels.operands import Watermark
+from sameseed.protocol.grammar import from_regex
+from sameseed.protocol.messages import Reasoning
 from sameseed.workers.engine import Engine
 from sameseed.workers.pages import pages_for
 from sameseed.workers.sizing import buckets
@@ -43,6 +45,8 @@ def random_request(pick, name, engine, stems):
         "stop": [(), (engine.vocabulary.decode(pick.choices(list(favoured), k=6)),)],
         "stop_token_ids": [(), (), (71,)],
         "bad_words": [(), (), (engine.vocabulary.decode([70, 71, 70]),)],
+        "grammar": [None, None, None, from_regex("[a-h]{5,50}", "regex")],
+        "reasoning": [None, None, Reasoning(start=(0,), end=(1, 90), opened=True, max_tokens=5)],
         "logprobs": [None, 0, 5],
         "prompt_logprobs": [None, None, None, 2],
         "cache_salt": [None, None, "x"],

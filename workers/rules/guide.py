@@ -4,7 +4,7 @@ from copy import copy
 from functools import lru_cache
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from sameseed.protocol.bias.masks import Mask, holds, mask_of
 from sameseed.protocol.errors import RequestError
@@ -14,15 +14,22 @@ from sameseed.protocol.text.scanner import Cursor, Phase
 from sameseed.protocol.vocabulary import Vocabulary
 from sameseed.workers.rules.bad_words import BadWords, shared_bad_words
 
+# Ten times llguidance's default, which plain patterns such as (\w+\s?){1,300} exceed.
+LIMITS = LLParserLimits(step_lexer_fuel=2_000_000)
+
 
 class Guide:
-    """End tokens are allowed wherever the grammar is satisfied. Under `ignore_eos` they change nothing."""
+    """End tokens are allowed wherever the grammar is satisfied. Under `ignore_eos` they change nothing.
 
-    def __init__(self, grammar: str, request: Request, vocabulary: Vocabulary) -> None:
+    Copies of a matcher share a lexer, whose limits count what any of them has done, and whose failure is
+    theirs too. So only a guide whose failure harms nobody may be `shared`.
+    """
+
+    def __init__(self, grammar: str, request: Request, vocabulary: Vocabulary, *, shared: bool) -> None:
         self._size = vocabulary.size
         self._ends = vocabulary.end_tokens | vocabulary.special.intersection(request.stop_token_ids)
         self._end_mask = mask_of(self._ends, vocabulary.size)
-        self._fresh = _compile(grammar, vocabulary)
+        self._fresh = (_compile_once if shared else _compile)(grammar, vocabulary)
         # None once the reply has begun the start marker with tokens that the grammar does not take.
         self._matcher: LLMatcher | None = self._fresh.deep_copy()
         reasoning = request.reasoning
@@ -98,13 +105,15 @@ def _overhangs(reasoning: Reasoning, vocabulary: Vocabulary, skip_special_tokens
     )
 
 
-@lru_cache(maxsize=16)
 def _compile(grammar: str, vocabulary: Vocabulary) -> LLMatcher:
-    matcher = LLMatcher(_tokenizer(vocabulary), grammar, log_level=0)
+    matcher = LLMatcher(_tokenizer(vocabulary), grammar, log_level=0, limits=LIMITS)
     _check(matcher)
     matcher.compute_bitmask()  # a grammar that cannot even start is refused before the reply begins
     _check(matcher)
     return matcher
+
+
+_compile_once = lru_cache(maxsize=16)(_compile)
 
 
 def _check(matcher: LLMatcher) -> None:

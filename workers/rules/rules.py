@@ -44,7 +44,11 @@ class Rules:
         self._endings = mask_of(endings, vocabulary.size) if request.min_tokens else None
         self._bad_words, self._word_state = _bad_words(request, vocabulary), b""
         self._have_text = _tokens_with_text(request, vocabulary) if self._bad_words else {}
-        self._guide = _guide(request, vocabulary)
+        self._guide = _guide(request, vocabulary, shared=False)
+        self._scout = None  # follows the reply too, so that drafts never touch the guide
+        with suppress(RequestError):
+            self._scout = _guide(request, vocabulary, shared=True)
+        self._next: Restriction | None = None
         self._plain = not (self._bad_words or self._guide or request.reasoning)
         for token in request.reply:
             if self.finish is None:
@@ -55,17 +59,24 @@ class Rules:
         return self._cursor.finish
 
     def push(self, token: int) -> None:
-        phase = self._cursor.phase
+        if self._guide:
+            self._restriction()  # a replay asks what the unbroken run asked, and so meets the same limits
+        phase, self._next = self._cursor.phase, None
         self._scanner.push(self._cursor, token)
         if self._bad_words:
             self._word_state = self._bad_words.after(self._word_state, token)
         if self._guide:
             self._guide.push(token, phase, self._cursor)
+        if self._scout:
+            try:
+                self._scout.push(token, phase, self._cursor)
+            except RequestError:
+                self._scout = None
 
     def restrictions(self, drafts: Sequence[int] = ()) -> list[Restriction]:
         """For the next position, and after each draft up to one that is banned or would finish the reply."""
         found = [self._restriction()]
-        if drafts and found[0].allows(drafts[0]):
+        if drafts and found[0].allows(drafts[0]) and (self._scout or not self._guide):
             # A draft must not fail the request. If it is really sampled, the error comes again.
             with suppress(RequestError):
                 self._fork()._follow(drafts, found)
@@ -82,12 +93,16 @@ class Rules:
 
     def _fork(self) -> "Rules":
         other = object.__new__(Rules)  # several times faster than copy(self)
-        other.__dict__.update(
-            self.__dict__, _cursor=copy(self._cursor), _guide=self._guide and self._guide.fork()
-        )
+        guide = self._scout and self._scout.fork()
+        other.__dict__.update(self.__dict__, _cursor=copy(self._cursor), _guide=guide, _scout=None)
         return other
 
     def _restriction(self) -> Restriction:
+        if self._next is None:
+            self._next = self._find_restriction()
+        return self._next
+
+    def _find_restriction(self) -> Restriction:
         cursor, reasoning = self._cursor, self._request.reasoning
         too_early = self._endings if cursor.tokens < self._request.min_tokens else None
         if self._plain:
@@ -128,9 +143,9 @@ def _tokens_with_text(request: Request, vocabulary: Vocabulary) -> dict[Phase, M
     }
 
 
-def _guide(request: Request, vocabulary: Vocabulary) -> "Guide | None":
+def _guide(request: Request, vocabulary: Vocabulary, *, shared: bool) -> "Guide | None":
     if request.grammar is None:
         return None
     from sameseed.workers.rules.guide import Guide  # llguidance is only needed for grammars
 
-    return Guide(request.grammar, request, vocabulary)
+    return Guide(request.grammar, request, vocabulary, shared=shared)
