@@ -80,7 +80,11 @@ class Kernels(ABC):
 
     @abstractmethod
     def rotate_and_store(self, qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache) -> None:
-        """Normalize and rotate the queries in place, do the same to the keys, and cache keys and values."""
+        """Normalize and rotate the queries in place, do the same to the keys, and cache keys and values.
+
+        Serving kernels cache a value that is not finite as zero, and its key as NaN. It then spoils just
+        the queries that see it. As it was, it would spoil others too, since their weight of 0 keeps a NaN.
+        """
 
     @abstractmethod
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache, out: Tensor) -> None:

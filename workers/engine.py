@@ -32,6 +32,7 @@ class Engine:
         slots = Slots(sizes.slots, sizes.context, vocabulary.size, decoder.kernels.device)
         self.scheduler = Scheduler(sizes, slots, Pages(sizes.pages, sizes.prefix_cache))
         self.runner = Runner(decoder, sizes, slots.tables, watermark)
+        self._in_step = False
 
     @property
     def context_length(self) -> int:
@@ -53,8 +54,13 @@ class Engine:
         self.scheduler.cancel(request_id)
 
     def step(self) -> list[Output]:
+        if self._in_step:  # the prefix cache may now name pages that were never computed
+            raise RuntimeError("an earlier step failed half-way, so this engine cannot be trusted")
+        self._in_step = True
         plan = self.scheduler.schedule()
-        return self.scheduler.commit(plan, self.runner(plan.works))
+        outputs = self.scheduler.commit(plan, self.runner(plan.works))
+        self._in_step = False
+        return outputs
 
     def complete(self, requests: list[Request]) -> list[Output]:
         """Run requests to their end on an idle engine, and give each one's whole output."""

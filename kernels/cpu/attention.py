@@ -24,6 +24,7 @@ from sameseed.kernels.cpu.vectors import (
     inline,
     lane,
     lane_numbers,
+    to_bits,
     total,
     where,
 )
@@ -103,7 +104,10 @@ def rotate_and_store(a: RotateAndStore, first: int, last: int, _: Floats) -> Non
             for i in range(size):
                 keys[i * PAGE_TOKENS + offset] = key[i]
             for i in range(0, size, LANES):
-                store(values + (i * PAGE_TOKENS + offset * LANES), load_first(value + i, size - i))
+                part = load_first(value + i, size - i)
+                if to_bits(part * 0 == 0) != (1 << LANES) - 1:
+                    part, keys[offset] = full(0, float32), math.nan
+                store(values + (i * PAGE_TOKENS + offset * LANES), part)
 
 
 @inline

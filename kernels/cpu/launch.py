@@ -39,7 +39,11 @@ def _sources_digest() -> str:
 
 
 def compile_cached(function: Callable[..., None], *operands: Any) -> Any:
-    return cfunc(types.void(*operands), cache=True, error_model="numpy")(function)
+    compiler = partial(cfunc, types.void(*operands), error_model="numpy")
+    try:
+        return compiler(cache=True)(function)
+    except RuntimeError:  # no folder is writable, as in a read-only container
+        return compiler(cache=False)(function)
 
 
 class Layout:

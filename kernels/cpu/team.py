@@ -58,7 +58,8 @@ class Team:
 
     def run(self, program: Program) -> None:
         if program.scratch > len(self._scratch[0]):
-            self._scratch = [torch.empty(program.scratch) for _ in range(self.threads)]
+            floats = program.scratch + -program.scratch % 32  # no two threads share a cache line
+            self._scratch = list(torch.empty(self.threads, floats, dtype=torch.float32, device="cpu"))
         # A late helper may still look at the counters after this run, so each run has its own.
         job = (ctypes.c_int64 * _JOB_WORDS)()
         job[:4] = [program.address, len(program.launches), self.threads, ctypes.addressof(job)]

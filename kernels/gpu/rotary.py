@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sameseed.kernels.gpu.constants import NONE, PAGE_TOKENS
+from sameseed.kernels.gpu.constants import INFINITY, NONE, PAGE_TOKENS
 from sameseed.kernels.gpu.launch import kernel, power_of_two
 from sameseed.kernels.operands import Attention, Batch, KVCache, Norm
 
@@ -56,15 +56,17 @@ def rotate_token(
 
     head = tl.arange(0, HEADS_TILE)[:, None]
     queries, inside = qkv + head * SIZE + lane, (head < HEADS) & (lane < HALF)
-    move_heads(queries, queries, inside, lane, query_weight, query_eps, rotation, angles, HALF)
+    move_heads(queries, queries, inside, None, lane, query_weight, query_eps, rotation, angles, HALF)
 
     head = tl.arange(0, KV_HEADS_TILE)[:, None]
     key, inside = qkv + (HEADS + head) * SIZE + lane, (head < KV_HEADS) & (lane < HALF)
     cached = ((place // PAGE_TOKENS * KV_HEADS + head) * PAGE_TOKENS + place % PAGE_TOKENS) * SIZE + lane
-    move_heads(key, keys + cached, inside, lane, key_weight, key_eps, rotation, angles, HALF)
     value = key + KV_HEADS * SIZE
-    tl.store(values + cached, tl.load(value, inside), inside)
-    tl.store(values + cached + HALF, tl.load(value + HALF, inside), inside)
+    low, high = tl.load(value, inside, 0).to(tl.float32), tl.load(value + HALF, inside, 0).to(tl.float32)
+    finite = (tl.abs(low) < INFINITY) & (tl.abs(high) < INFINITY)
+    move_heads(key, keys + cached, inside, finite, lane, key_weight, key_eps, rotation, angles, HALF)
+    tl.store(values + cached, tl.where(finite, low, 0), inside)
+    tl.store(values + cached + HALF, tl.where(finite, high, 0), inside)
 
 
 @triton.jit
@@ -72,6 +74,7 @@ def move_heads(
     source: tl.tensor,
     target: tl.tensor,
     inside: tl.tensor,
+    sound: tl.tensor,
     lane: tl.tensor,
     weight: tl.tensor,
     eps: tl.tensor,
@@ -79,7 +82,7 @@ def move_heads(
     angles: tl.tensor,
     HALF: tl.constexpr,
 ) -> None:
-    """Normalize and rotate heads on their way. `source` and `target` point at their first halves."""
+    """Normalize and rotate heads on their way. The pointers are those of their first halves."""
     low = tl.load(source, inside, 0).to(tl.float32)
     high = tl.load(source + HALF, inside, 0).to(tl.float32)
     if weight is not None:
@@ -90,6 +93,8 @@ def move_heads(
         cos = tl.load(rotation + angles + lane, lane < HALF, 0)
         sin = tl.load(rotation + angles + HALF + lane, lane < HALF, 0)
         low, high = low * cos - high * sin, high * cos + low * sin
+    if sound is not None:
+        low = tl.where(sound, low, float("nan"))
     tl.debug_barrier()  # several warps hold each element of a small tile: all must read before one writes
     tl.store(target, low, inside)
     tl.store(target + HALF, high, inside)

@@ -99,16 +99,41 @@ def test_a_request_with_no_token_left_fails_alone(engine):
     assert_nothing_held(engine)
 
 
-def test_nan_fails_its_own_request_and_not_the_next_in_its_pages(engine):
+def with_nan_for_token_9(engine, **sizes):
     table = engine.decoder.embedding.data.clone()
-    table.view(len(table), -1, 16)[0, :, 9] = math.nan  # token 9
+    table.view(len(table), -1, 16)[0, :, 9] = math.nan
     decoder = replace(engine.decoder, embedding=replace(engine.decoder.embedding, data=table))
-    poisoned = Engine(decoder, engine.vocabulary, replace(engine.sizes, prefix_cache=False))
+    return Engine(decoder, engine.vocabulary, replace(engine.sizes, **sizes))
+
+
+def test_nan_fails_its_own_request_and_not_the_next_in_its_pages(engine):
+    poisoned = with_nan_for_token_9(engine, prefix_cache=False)
     healthy = request([4], bias=bias(engine, {9: -100}), logprobs=1)
     broken, beside = poisoned.complete([request([9] * 30, "broken"), healthy])
     assert (broken.tokens, broken.failure.status) == ([], 500)
     later = poisoned.complete([healthy, request([4], "b", bias=healthy.bias, logprobs=1)])
     assert [answer(output) for output in (beside, *later)] == alone(engine, [healthy]) * 3
+
+
+def test_nan_does_not_spoil_the_shared_page_before_it(engine):
+    healthy = request(PROMPT[:17], bias=bias(engine, {9: -100}), logprobs=1)
+    broken, beside = with_nan_for_token_9(engine).complete([request([*PROMPT[:16], 9, 3], "broken"), healthy])
+    assert (broken.failure.status, beside.cached_tokens) == (500, 16)
+    assert [answer(beside)] == alone(engine, [healthy])
+
+
+def test_an_engine_whose_step_failed_gives_no_more_answers(engine):
+    runner, engine.runner = engine.runner, None
+    with pytest.raises(TypeError):
+        engine.complete([request(PROMPT)])
+    engine.runner = runner
+    with pytest.raises(RuntimeError, match="earlier step failed"):
+        engine.complete([request(PROMPT, "b")])
+
+
+def test_an_id_in_use_is_refused(engine):
+    with pytest.raises(ValueError, match="'a' is in use"):
+        engine.complete([request([3]), request([4])])
 
 
 @pytest.mark.parametrize(

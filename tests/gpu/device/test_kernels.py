@@ -116,3 +116,12 @@ def test_pages_past_two_to_the_31_elements_are_reached(kernels):
     kernels.rotate_and_store(qkv, layer, batch, cache)
     assert cache.keys[far, 0, 0].equal(qkv[0, size : 2 * size])
     assert attend(kernels, qkv, layer, batch, cache).equal(qkv[:, 2 * size :].cpu())
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_spoils_only_the_queries_that_see_it(kernels, poison):
+    batch, layer = batch_for(1, 8, 8, 1, kernels.device), Attention(1, 1, 32, scale=0.1)
+    qkv, cache = normal(kernels, torch.float16, 8, 3 * 32), kernels.kv_cache(1, 1, 32, torch.float16)
+    qkv[5, -1] = poison
+    kernels.rotate_and_store(qkv, layer, batch, cache)
+    assert attend(kernels, qkv, layer, batch, cache).isfinite().all(1).tolist() == [True] * 5 + [False] * 3
