@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sameseed.protocol.errors import SetupError
+from sameseed.protocol.file_hashes import file_hash
 
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
@@ -28,7 +29,8 @@ SMALL_FILES = (
     "additional_chat_templates/*.jinja",
     WEIGHT_INDEX,
 )
-SAMPLES, SAMPLE_BYTES = 1024, 16 << 10
+# What transformers assumes of a config that leaves it out, as those of Gemma 3 do.
+UNSTATED_CONTEXTS = {"gemma3": 131072, "gemma3_text": 131072, "gpt2": 1024}
 
 
 @dataclass(frozen=True)
@@ -154,27 +156,16 @@ def _hash_folder(folder: Path) -> str:
     small = sorted(path for pattern in SMALL_FILES for path in folder.glob(pattern))
     try:
         for path in filter(Path.is_file, [*small, *(folder / name for name in _weight_names(folder))]):
-            digest.update(f"{path.name}:{path.stat().st_size}:".encode())
-            for block in [path.read_bytes()] if path in small else _sample(path):
-                digest.update(block)
+            digest.update(path.name.encode() + file_hash(path))
     except OSError as error:
         raise SetupError(f"cannot read {error.filename}: {error.strerror}") from error
     return digest.hexdigest()[:40]
 
 
-def _sample(path: Path) -> Iterator[bytes]:
-    """All of a small file, and evenly spaced blocks of a large one: training changes weights throughout."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
-            file.seek(offset)
-            yield file.read(SAMPLE_BYTES)
-
-
 def _own_context_length(config: dict[str, Any]) -> int | None:
     length = config.get("max_position_embeddings") or config.get("n_positions")
     if not length:
-        return None
+        return UNSTATED_CONTEXTS.get(str(config.get("model_type")))
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     kind, factor = rope.get("rope_type", rope.get("type")), rope.get("factor") or 1
     if kind == "yarn":

@@ -3,7 +3,10 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
+
+import msgspec
 
 from sameseed.protocol.checkpoint import Checkpoint
 from sameseed.protocol.settings import Settings
@@ -13,7 +16,8 @@ from sameseed.protocol.watermark import read_keys
 # become noise, how prompts are built, or how bans and grammars are applied.
 RULES_VERSION = 1
 
-_SHAPING = ("tool_format", "reasoning_start", "reasoning_end", "reasoning_share", "logit_bias_presets")
+_SHAPING = ("tool_format", "reasoning_start", "reasoning_end", "reasoning_share", "exclude_input_in_output")
+_LIBRARIES = ("llguidance", "regex")  # they decide which tokens a grammar or a banned script leaves
 _MARKING = ("algorithm", "alpha", "context_width", "dedup", "history", "short_context")
 
 
@@ -25,6 +29,8 @@ def fingerprint(settings: Settings, checkpoint: Checkpoint, arithmetic: Sequence
         list(arithmetic),
         _template(settings.chat_template),
         [getattr(settings, name) for name in _SHAPING],
+        msgspec.to_builtins(settings.logit_bias_presets, str_keys=True),
+        [_version(name) for name in _LIBRARIES],
     ]
     material = json.dumps(parts, sort_keys=True).encode()
     if keys := read_keys(settings):
@@ -32,6 +38,13 @@ def fingerprint(settings: Settings, checkpoint: Checkpoint, arithmetic: Sequence
         # A slow hash, so that the fingerprint is a worse way to guess the key than marked text is.
         material = hashlib.pbkdf2_hmac("sha256", json.dumps([keys, marking]).encode(), material, 100_000)
     return f"fp_{hashlib.sha256(material).hexdigest()[:12]}"
+
+
+def _version(library: str) -> str | None:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def _template(setting: str | None) -> str | None:

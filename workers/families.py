@@ -4,7 +4,7 @@ from typing import Any
 
 from sameseed.protocol.errors import SetupError
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3_text", "gpt2")
+FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3_text", "gpt2")
 
 
 def check_supported(config: dict[str, Any]) -> None:

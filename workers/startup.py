@@ -1,6 +1,7 @@
 """From settings and a checkpoint to an engine that is ready for requests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -21,7 +22,22 @@ from sameseed.workers.model.loader import load_decoder
 from sameseed.workers.model.weights import WeightFiles
 from sameseed.workers.sizing import choose_sizes
 
+_WHOLE_HISTORY = 2**31 - 1
 
+
+@contextmanager
+def _torch_defaults() -> Iterator[None]:
+    """A program that embeds the engine may have changed them."""
+    theirs = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.device("cpu"):
+            yield
+    finally:
+        torch.set_default_dtype(theirs)
+
+
+@_torch_defaults()
 def load_engine(
     settings: Settings, checkpoint: Checkpoint, progress: Callable[[str], None] = lambda _: None
 ) -> Engine:
@@ -35,6 +51,8 @@ def load_engine(
     progress("loading the weights")
     vocabulary = Vocabulary.of(checkpoint)
     decoder = load_model(settings, checkpoint, kernels, context)
+    if vocabulary.size > decoder.spec.logits:
+        raise SetupError(f"the tokenizer has {vocabulary.size} tokens, and the model {decoder.spec.logits}")
 
     progress("compiling and checking the kernels")
     check_briefly(decoder, vocabulary, watermark, context)
@@ -77,21 +95,21 @@ def watermark_of(settings: Settings) -> Watermark | None:
     if not keys:
         return None
     search_prompt = settings.watermark_dedup == "all"
-    no_limit = 2**31 - 1
+    history = min(settings.watermark_history or _WHOLE_HISTORY, _WHOLE_HISTORY)
     return Watermark(
         keys=(keys[0], keys[-1]),
         second_key_below=round(settings.watermark_alpha * 2**32) if len(keys) == 2 else 0,
         width=settings.watermark_context_width,
         pad=settings.watermark_short_context == "pad" and not search_prompt,
-        history=0
-        if settings.watermark_dedup == "none"
-        else min(settings.watermark_history or no_limit, no_limit),
+        history=0 if settings.watermark_dedup == "none" else history,
         search_prompt=search_prompt,
     )
 
 
 def load_model(settings: Settings, checkpoint: Checkpoint, kernels: Kernels, context: int) -> Decoder:
     spec, weights = spec_of(checkpoint), WeightFiles(checkpoint.weight_files())
+    if 0 < spec.learned_positions < context:
+        raise SetupError(f"the model has {spec.learned_positions} positions: set max_model_len to no more")
     dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     try:
         decoder = load_decoder(spec, weights, kernels, context, dtype)

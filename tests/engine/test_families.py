@@ -1,14 +1,18 @@
 """Every family against transformers, on tiny random checkpoints and on two real models."""
 
 import json
+import math
 import random
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from sameseed.protocol.checkpoint import open_checkpoint
 from sameseed.protocol.errors import SetupError
+from sameseed.workers.model.configs import spec_of
 from tests.checkpoints import GPT2, SMOL, tiny_checkpoint
 from tests.engine.support import load, record_logits, request, resized
 
@@ -37,6 +41,7 @@ MODELS = {
     "llama-bfloat16": ("llama", {"dtype": torch.bfloat16}),
     "llama-float16": ("llama", {"dtype": torch.float16}),
     "mistral": ("mistral", {"sliding_window": 20}),
+    "ministral": ("ministral", {"sliding_window": 20, "layer_types": GEMMA["layer_types"]}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
     "qwen3": ("qwen3", {}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
@@ -77,6 +82,24 @@ def test_a_config_in_the_form_of_transformers_4(tmp_path):
     config |= {"rope_theta": 77.0, "rope_scaling": {"type": "linear", "factor": 2.0}}
     (folder / "config.json").write_text(json.dumps(config))
     assert_logits_match(folder)
+
+
+@pytest.mark.parametrize(("parameters", "factor"), [({}, 1), ({"rope_type": "linear", "factor": 4.0}, 4)])
+def test_rope_frequencies_are_rounded_alike_on_every_processor(tmp_path, parameters, factor):
+    config = {"model_type": "qwen3", "head_dim": 256, "rope_parameters": {"rope_theta": 1e6, **parameters}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    expected = [float(1 / np.float32(math.pow(1e6, pair / 128)) / factor) for pair in range(128)]
+    assert list(spec_of(open_checkpoint(str(tmp_path))).layers[0].rope.frequencies) == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "length"),
+    [({"model_type": "gpt2"}, 1024), ({"model_type": "gemma3", "text_config": {"hidden_size": 8}}, 131072)],
+)
+def test_an_unstated_context_is_the_default_of_transformers(tmp_path, config, length):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    theirs = AutoConfig.from_pretrained(tmp_path).get_text_config().max_position_embeddings
+    assert open_checkpoint(str(tmp_path)).context_length() == theirs == length
 
 
 def test_the_text_half_of_a_multimodal_gemma(tmp_path):

@@ -30,6 +30,7 @@ def spec_of(checkpoint: Checkpoint) -> ModelSpec:
         raise SetupError(
             f"the config of {checkpoint.name!r} is invalid: {' '.join(str(error).split())}"
         ) from error
+    check_supported({"model_type": config.model_type})
     spec = _BUILDERS[config.model_type](config)
     if spec.head_size > MAX_HEAD_SIZE or spec.head_size % 2:
         raise SetupError(f"the head size is {spec.head_size}; it must be even and at most {MAX_HEAD_SIZE}")
@@ -48,6 +49,11 @@ def _mistral(config: Any) -> ModelSpec:
     return replace(
         spec, layers=tuple(replace(layer, window=config.sliding_window or 0) for layer in spec.layers)
     )
+
+
+def _ministral(config: Any) -> ModelSpec:
+    """What transformers calls a Mistral with `layer_types`."""
+    return _common(config, config.hidden_act)
 
 
 def _qwen2(config: Any) -> ModelSpec:
@@ -107,6 +113,7 @@ def _gpt2(config: Any) -> ModelSpec:
 _BUILDERS = {
     "llama": _llama,
     "mistral": _mistral,
+    "ministral": _ministral,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
     "gemma2": _gemma2,
@@ -159,9 +166,17 @@ def _rope(config: Any, layer_type: str, head_size: int) -> Rope:
         )
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+    parameters["rope_theta"] = _Base(parameters["rope_theta"])
     frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=own_type)
     return Rope(tuple(frequencies.tolist()), scale)
 
 
+class _Base(float):
+    """torch's float32 powers differ between processors. Rounded from float64, they are the same on all."""
+
+    def __pow__(self, exponents: Any) -> Any:  # type: ignore[override]
+        return (float(self) ** exponents.double()).float()
+
+
 def plain_rope(base: float, head_size: int) -> Rope:
-    return Rope(tuple((1.0 / base ** (torch.arange(0, head_size, 2).float() / head_size)).tolist()))
+    return Rope(tuple((1.0 / _Base(base) ** (torch.arange(0, head_size, 2).float() / head_size)).tolist()))
