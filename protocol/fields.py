@@ -22,8 +22,8 @@ Part = TypeVar("Part", bound=Struct)
 
 # Its own reader refuses any nesting, and a long one must not be scanned on every request.
 _UNSCANNED = "logit_bias"
-# Parsing holds the GIL, and millions of tiny arrays would hold it for seconds.
-_BYTES_FOR_A_CONTAINER = 64
+# Parsing holds the GIL, and millions of tiny strings or arrays would hold it for seconds.
+_BYTES_FOR_A_PART = 64
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class Fields:
 
     def stands_for(self, name: str, spelling: str) -> None:
         """Note that a dialect has made our setting `name` out of the client's field `spelling`."""
-        self._spellings[name] = spelling
+        self._spellings[name] = self._spellings.get(spelling, spelling)
 
     @contextmanager
     def in_clients_words(self) -> Iterator[None]:
@@ -171,8 +171,8 @@ class Fields:
         if name != _UNSCANNED:
             settings, spelling = self._settings, self._spellings.get(name, name)
             max_depth = settings.max_json_depth - (spelling in self._lifted)
-            max_containers = max(settings.max_body_bytes // _BYTES_FOR_A_CONTAINER, 1 << 16)
-            wire.check_structure(bytes(self._values[name]), spelling, max_depth, max_containers)
+            max_parts = max(settings.max_body_bytes // _BYTES_FOR_A_PART, 1 << 16)
+            wire.check_structure(bytes(self._values[name]), spelling, max_depth, max_parts)
 
     def _decode(self, name: str, decoder: msgspec.json.Decoder[Any]) -> Any:
         spelling = self._spellings.get(name, name)

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 from msgspec import Raw
+from numpy.typing import NDArray
 
 from sameseed.protocol.errors import RequestError
 
@@ -18,7 +19,7 @@ Json = dict[str, Any]
 _Path = tuple[str | int, ...]
 
 _MAX_FIELDS = 256
-_MAX_LENIENT_BYTES = 2 << 20  # reading more in Python, only to word an error, would take seconds
+_HUGE_BYTES = 3 << 20  # past this, an object for each part may hold the GIL for seconds
 
 _split = msgspec.json.Decoder(dict[str, Raw]).decode
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -47,6 +48,9 @@ def split_object(document: bytes | Raw, name: str | None = None) -> dict[str, Ra
     """The still unparsed values of a JSON object: the body, or its field `name`. `null` means absent."""
     if isinstance(document, bytes):
         document = document.removeprefix(codecs.BOM_UTF8)
+    if len(document) > _HUGE_BYTES:
+        is_quote, depths = _outline(bytes(document))
+        _check_field_count(int(np.sum(is_quote & (depths == 1))) // 4, name)  # two strings each, at most
     try:
         values = _split(document)
     except msgspec.ValidationError:
@@ -55,22 +59,34 @@ def split_object(document: bytes | Raw, name: str | None = None) -> dict[str, Ra
         raise RequestError("The body is nested too deeply.") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise _malformed(bytes(document), error) from None
-    if len(values) > _MAX_FIELDS:
-        raise RequestError(f"{name or 'The body'} has more than {_MAX_FIELDS} fields.", name)
+    _check_field_count(len(values), name)
     return {key: value for key, value in values.items() if len(value) != 4 or bytes(value) != b"null"}
 
 
-def check_structure(document: bytes, name: str, max_depth: int, max_containers: int) -> None:
+def check_structure(document: bytes, name: str, max_depth: int, max_parts: int) -> None:
     """Refuse a field, well-formed but unparsed, that is too deep or too costly to parse."""
-    if 1 + document.count(b"[") + document.count(b"{") <= min(max_depth, max_containers):
+    if len(document) < max_parts and document.count(b"[") + document.count(b"{") < max_depth:
         return
+    depths = _outline(document)[1]
+    if len(depths) // 2 > max_parts:
+        problem = f"holds more than {max_parts} strings, arrays and objects, which max_body_bytes limits"
+        raise RequestError(f"{excerpt(name)} {problem}.", name[:80])
+    if depths.max(initial=0) >= max_depth:
+        raise RequestError(f"{excerpt(name)} nests the body deeper than {max_depth} levels.", name[:80])
+
+
+def _outline(document: bytes) -> tuple[NDArray[np.bool_], NDArray[np.int32]]:
+    """For each quote and bracket that is not text: whether it is a quote, and the depth after it."""
     unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    brackets = marks[~np.logical_xor.accumulate(marks == ord('"')) & (marks != ord('"'))]
-    if len(brackets) // 2 > max_containers:
-        raise RequestError(f"{excerpt(name)} holds more than {max_containers} arrays and objects.", name[:80])
-    if 1 + np.cumsum(_DEPTH_CHANGE[brackets]).max(initial=0) > max_depth:
-        raise RequestError(f"{excerpt(name)} nests the body deeper than {max_depth} levels.", name[:80])
+    is_quote = marks == ord('"')
+    kept = is_quote | ~np.logical_xor.accumulate(is_quote)
+    return is_quote[kept], np.cumsum(_DEPTH_CHANGE[marks[kept]], dtype=np.int32)
+
+
+def _check_field_count(count: int, name: str | None) -> None:
+    if count > _MAX_FIELDS:
+        raise RequestError(f"{name or 'The body'} has more than {_MAX_FIELDS} fields.", name)
 
 
 def excerpt(text: str, length: int = 80) -> str:
@@ -81,7 +97,7 @@ def excerpt(text: str, length: int = 80) -> str:
 def _malformed(document: bytes, error: Exception) -> RequestError:
     # Common encoders write NaN, or half of an emoji. Their users deserve the field's name.
     found = None
-    if len(document) < _MAX_LENIENT_BYTES and _LENIENT_JSON.search(document):
+    if len(document) < _HUGE_BYTES and _LENIENT_JSON.search(document):
         with suppress(ValueError, RecursionError):
             found = next(_unreadable(json.loads(document)), None)
     match found:

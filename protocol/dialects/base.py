@@ -42,6 +42,8 @@ class Dialect(ABC):
             fields.lift(self.nest)
         fields.rename(self.aliases)
         self._read(fields)
+        if self.query.options.structured_outputs and not self.query.options.response_format:
+            fields.stands_for("response_format", "structured_outputs")  # the engine blames a grammar on that
 
     @property
     def model_name(self) -> str:

@@ -98,6 +98,7 @@ def test_a_huge_text_is_truncated_as_if_it_were_read_whole(client, tokenizer):
 
 def test_a_body_of_countless_parts_is_not_parsed(client):
     assert "arrays and objects" in client.refusal(COMPLETIONS, {"prompt": [[1]] * 300_000})["message"]
+    assert "strings" in client.refusal(COMPLETIONS, {"prompt": "a", "bad_words": ["a"] * 300_000})["message"]
     assert "256 fields" in client.refusal(COMPLETIONS, dict.fromkeys(map(str, range(300)), 1))["message"]
 
 
