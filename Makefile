@@ -6,16 +6,17 @@ INSTALLED := .venv/.installed
 
 install: $(INSTALLED)
 
+# Most of pip's time would go into compiling modules that are never imported.
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 serve: install
 	exec $(BIN)/sameseed serve $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
