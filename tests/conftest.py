@@ -19,10 +19,10 @@ def pytest_collection_modifyitems(config, items):
         item.add_marker(pytest.mark.xdist_group("ray" if folder in RAY_FOLDERS else "local"))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _yield_to_the_clusters():
-    if os.environ.get("PYTEST_CURRENT_TEST", "").endswith("@local (setup)"):
-        os.nice(10)
+def pytest_runtest_setup(item):
+    group = item.get_closest_marker("xdist_group")
+    if "PYTEST_XDIST_WORKER" in os.environ and group.args == ("local",):
+        os.nice(max(0, 10 - os.nice(0)))  # the clusters' tests take longer, so they get the cores first
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from sameseed.kernels.cpu import NumbaKernels
 from sameseed.kernels.operands import Watermark
 from sameseed.kernels.reference import ReferenceKernels, noise
 from tests.kernels.support import one_slot, sample
+from tests.watermark_words import each_known_word
 
 CPU = NumbaKernels(threads=2)
 BOTH = pytest.mark.parametrize("kernels", [CPU, ReferenceKernels()], ids=["cpu", "reference"])
@@ -144,17 +145,7 @@ def test_philox_is_the_standard_one(counter, key, block):
 
 
 @BOTH
-@pytest.mark.parametrize(
-    ("key", "context", "token", "word"),
-    [
-        (42, [1, 2, 3, 4], 7, 425429266),
-        (42, [1, 2, 3, 4], 8, 2706218805),
-        (42, [-1, -1, -1, -1], 0, 4197411589),
-        (42, [-1, -1, 7], 5, 4189984020),
-        (42, [9], 151935, 258273342),
-        (2**64 - 1, [1, 2, 3, 4, 5, 6], 1000, 805286218),
-    ],
-)
+@each_known_word
 def test_watermark_noise_has_the_published_words(kernels, key, context, token, word):
     size, reply = max(token + 2, 10), [entry for entry in context if entry != -1]
     words = noise.watermark_words(size, context, key)

@@ -10,21 +10,12 @@ from sameseed.protocol.watermark import Detection, Detector, detect_watermark, r
 from sameseed.protocol.watermark.gamma import gamma_tail
 from sameseed.protocol.watermark.noise import uniforms, words
 from tests.text.replies import HUB_NAMES, marked_reply
+from tests.watermark_words import each_known_word
 
 KEY_A, KEY_B = 37150756557148556, 15826636237805488045
 
 
-@pytest.mark.parametrize(
-    ("key", "context", "token", "word"),
-    [
-        (42, [1, 2, 3, 4], 7, 425429266),
-        (42, [1, 2, 3, 4], 8, 2706218805),
-        (42, [-1, -1, -1, -1], 0, 4197411589),
-        (42, [-1, -1, 7], 5, 4189984020),
-        (42, [9], 151935, 258273342),
-        (2**64 - 1, [1, 2, 3, 4, 5, 6], 1000, 805286218),
-    ],
-)
+@each_known_word
 def test_known_words(key, context, token, word):
     assert words(key, np.array([context]), np.array([token])).tolist() == [word]
 

@@ -20,6 +20,7 @@ from sameseed.workers.check.sampling import WatermarkTrial
 from sameseed.workers.check.trial import Shape
 from tests.gpu.device.conftest import ON_GPU
 from tests.gpu.support import failures
+from tests.watermark_words import each_known_word
 
 VOCABULARY = 151669 if ON_GPU else 8300  # three tiles at the least
 PLAIN = Controls(top_k=0, top_p=1, min_p=0, repetition=1, frequency=0, presence=0, bias=False)
@@ -75,17 +76,7 @@ def noise_after(kernels, reply, watermark):
     return scratch.noise[0]
 
 
-@pytest.mark.parametrize(
-    ("key", "context", "token", "word"),
-    [
-        (42, [1, 2, 3, 4], 7, 425429266),
-        (42, [1, 2, 3, 4], 8, 2706218805),
-        (42, [-1, -1, -1, -1], 0, 4197411589),
-        (42, [-1, -1, 7], 5, 4189984020),
-        (42, [9], 151935, 258273342),
-        (2**64 - 1, [1, 2, 3, 4, 5, 6], 1000, 805286218),
-    ],
-)
+@each_known_word
 def test_the_watermarks_vectors(kernels, key, context, token, word):
     watermark = Watermark((key, key), 0, len(context), pad=True, history=0, search_prompt=False)
     row = noise_after(kernels, [entry for entry in context if entry >= 0], watermark)
