@@ -49,6 +49,6 @@ def _version(library: str) -> str | None:
 
 def _template(setting: str | None) -> str | None:
     try:
-        return setting and Path(setting).read_bytes().hex()
-    except (OSError, ValueError):  # the template itself, and not its file
+        return setting and Path(setting).expanduser().read_bytes().hex()
+    except (OSError, ValueError, RuntimeError):  # the template itself, and not its file
         return setting

@@ -5,8 +5,11 @@ import sys
 import pytest
 import torch
 
+from sameseed.protocol.checkpoint import open_checkpoint
 from sameseed.protocol.errors import SetupError
 from sameseed.protocol.file_hashes import REMEMBERED_FROM_BYTES, file_hash
+from sameseed.protocol.fingerprint import fingerprint
+from sameseed.protocol.settings import Settings
 from tests.checkpoints import tiny_checkpoint
 from tests.engine.support import load, request
 
@@ -54,6 +57,19 @@ def test_impossible_settings_are_refused(tiny_model, settings, message):
 def test_asking_for_a_missing_gpu_is_refused(tiny_model):
     with pytest.raises(SetupError, match="device is cuda, but torch finds no GPU"):
         load(tiny_model, device="cuda")
+
+
+def test_the_fingerprint_follows_the_text_of_a_template_file(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    settings, checkpoint, prints = (
+        Settings(chat_template="~/template"),
+        open_checkpoint(str(tiny_model)),
+        set(),
+    )
+    for text in ("one", "two"):
+        (tmp_path / "template").write_text(text)
+        prints.add(fingerprint(settings, checkpoint, ()))
+    assert len(prints) == 2
 
 
 def test_every_slot_can_run(tiny_model):
