@@ -27,6 +27,19 @@ class _Written(Struct):
     arguments: Raw = Raw()
     parameters: Raw = Raw()
 
+    def arguments_text(self) -> str | None:
+        """The JSON of the arguments, unless they are not an object. Some models write it inside a string."""
+        text = bytes(self.arguments or self.parameters).decode()
+        if text.startswith('"'):
+            text = msgspec.json.decode(text)
+        if text in ("", "null"):
+            return "{}"
+        try:
+            msgspec.json.decode(text, type=dict[str, Raw])
+        except (msgspec.DecodeError, RecursionError):
+            return None
+        return text
+
 
 class CallReader:
     """Splits text into content and calls. A call comes out whole; what proves not to be one is content."""
@@ -81,17 +94,18 @@ class CallReader:
         except (msgspec.DecodeError, RecursionError):
             return []
         written = written if isinstance(written, list) else [written]
-        return [self._number(call) for call in written] if all(map(self._is_call, written)) else []
+        calls = [
+            (call.name, text) for call in filter(self._is_call, written) if (text := call.arguments_text())
+        ]
+        return [self._number(*call) for call in calls] if len(calls) == len(written) else []
 
     def _is_call(self, call: _Written) -> bool:
         # With no marker to announce a call, a bare name may as well be an answer in JSON.
         return call.name in self._names and bool(self._form.start or call.arguments or call.parameters)
 
-    def _number(self, call: _Written) -> ToolCall:
+    def _number(self, name: str, arguments: str) -> ToolCall:
         index, self.count = self.count, self.count + 1
-        arguments = bytes(call.arguments or call.parameters) or b"{}"
-        text = msgspec.json.decode(arguments) if arguments.startswith(b'"') else arguments.decode()
-        return ToolCall(index, self._make_id(index), call.name, text)
+        return ToolCall(index, self._make_id(index), name, arguments)
 
     def _make_id(self, index: int) -> str:
         number = seeds.derive(self._request.seed, self._request.prompt, index)

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +81,7 @@ class ChatTemplate:
                 function = call["function"]
                 written = _dump({"name": function["name"], form.arguments_key: function["arguments"]})
                 message["content"] += f"\n{form.start}\n{written}\n{form.end}"
-            if message["role"] == "tool":
-                message.update(role="user", content=f"The function returned: {message['content']}")
+        messages = _results_as_user_turns(messages)
         if tools:
             listing = "\n".join(_dump(tool["function"]) for tool in tools)
             messages[0]["content"] = f"These functions can be called:\n{listing}\n\n{messages[0]['content']}"
@@ -118,6 +118,18 @@ def _plain(message: Message, field: str) -> Json:
         "tool_call_id": message.tool_call_id,
     }
     return {key: value for key, value in plain.items() if value is not None}
+
+
+def _results_as_user_turns(messages: list[Json]) -> list[Json]:
+    """Results and the user's words beside them make one turn: some templates need roles to alternate."""
+    turns: list[Json] = []
+    for is_users, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
+        run = list(group)
+        if is_users and any(message["role"] == "tool" for message in run):
+            said = ["The function returned: " * (each["role"] == "tool") + each["content"] for each in run]
+            run = [{"role": "user", "content": "\n\n".join(said)}]
+        turns += run
+    return turns
 
 
 def _plain_call(call: PastCall) -> Json:
