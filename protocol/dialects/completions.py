@@ -54,5 +54,14 @@ class Completions(OpenAIDialect):
         if echo is not None and not request.reply:
             tokens = [*request.prompt, *tokens]
             logprobs = [None, *choice.prompt_logprobs, *logprobs]
-            offsets = Offsets(pieces).advance(request.prompt) + offsets
+            offsets = self._echo_offsets(choice, echo) + offsets
         return self.logprobs.for_completion(tokens, logprobs, offsets)
+
+    def _echo_offsets(self, choice: Choice, echo: str) -> list[int]:
+        """Counted from the end: a prompt as it was typed lacks the BOS or space that a tokenizer prepends."""
+        request = choice.request
+        hides_special = request.skip_special_tokens and echo != choice.prompt
+        counter = Offsets(self.model.vocabulary.visible(hides_special))
+        offsets = counter.advance(request.prompt)
+        prepended = max(counter.position - len(echo), 0)
+        return [max(offset - prepended, 0) for offset in offsets]

@@ -74,12 +74,12 @@ class Offsets:
     """Where each token begins in a text, in characters."""
 
     def __init__(self, pieces: Sequence[bytes], start: int = 0) -> None:
-        self._pieces, self._position = pieces, start
+        self._pieces, self.position = pieces, start
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def advance(self, tokens: Iterable[int]) -> list[int]:
         offsets = []
         for token in tokens:
-            offsets.append(self._position)
-            self._position += len(self._decoder.decode(self._pieces[token]))
+            offsets.append(self.position)
+            self.position += len(self._decoder.decode(self._pieces[token]))
         return offsets

@@ -49,6 +49,7 @@ class Responses(Dialect):
         self._sequence = itertools.count()
         self._opened: list[str] = []  # the kinds of item that the stream has begun
         self._unsent: list[Piece] = []
+        self._has_called = False
 
     def whole(self, answer: Answer) -> Json:
         choice = answer.choices[0]
@@ -77,11 +78,10 @@ class Responses(Dialect):
             ]
         # Text may follow a call, and the message must be over before the first call's item begins.
         self._unsent.append(piece)
-        unsent = Piece.join(self._unsent)
-        self._unsent = [unsent]
-        if piece.last or (not unsent.calls and (unsent.text or unsent.reasoning)):
+        self._has_called |= bool(piece.calls)
+        if piece.last or (not self._has_called and (piece.text or piece.reasoning)):
+            events += self._deltas(answer, Piece.join(self._unsent))
             self._unsent = []
-            events += self._deltas(answer, unsent)
         return b"".join(events)
 
     def closing(self, answer: Answer) -> bytes:
