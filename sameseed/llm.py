@@ -16,7 +16,7 @@ from sameseed.protocol.answer import Answer, Choice
 from sameseed.protocol.chat.calls import ToolCall
 from sameseed.protocol.chat.conversation import Conversation
 from sameseed.protocol.checkpoint import open_checkpoint
-from sameseed.protocol.configuration import make_settings
+from sameseed.protocol.configuration import make_settings, refuse_given
 from sameseed.protocol.dialects.base import as_prompts
 from sameseed.protocol.dialects.chat import ChatLogprobs
 from sameseed.protocol.dialects.completions import Prompts
@@ -29,6 +29,13 @@ from sameseed.protocol.query import ALIASES, Options, Query
 from sameseed.protocol.settings import DEFAULT_MODEL
 
 Messages = Sequence[Mapping[str, Any]]
+
+_FOR_A_SERVER = (
+    *("host", "port", "api_key", "served_model_name", "watermark_detect_route", "exclude_input_in_output"),
+    *("ray_address", "metrics_port", "replicas", "max_replicas", "ingress_replicas", "max_ingress_replicas"),
+    *("stall_timeout", "step_timeout", "drain_timeout", "replica_timeout", "request_timeout"),
+    *("message_rate", "bias_cache_bytes", "max_queue", "max_reply_bytes", "max_sequences"),
+)
 
 _normalize_bias = lru_cache(maxsize=4)(bias.normalize)  # a long list tends to come again
 
@@ -61,6 +68,7 @@ class LLM:
         from sameseed.workers.startup import load_engine  # it brings torch, which takes seconds
 
         self._settings = make_settings(model=os.fspath(model), **settings)
+        refuse_given(self._settings, _FOR_A_SERVER, "in LLM, which is one engine with no server")
         checkpoint = open_checkpoint(self._settings.model, self._settings.revision, weights=True)
         self._model = ServedModel(self._settings, checkpoint)
         self._engine = load_engine(self._settings, checkpoint)
@@ -86,11 +94,13 @@ class LLM:
     def chat(self, messages: Messages | Sequence[Messages], **options: Any) -> list[Reply]:
         """Answer one conversation or several. Each gets `n` replies, in the conversations' order."""
         is_batch = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
-        plans = []
+        plans: list[Plan] = []
         for each in messages if is_batch else [messages]:
             fields = self._fields(options, "messages", each)
             conversation, alternatives = fields.take(Conversation), fields.take(ChatLogprobs).alternatives()
             checked = fields.take(Options, logprobs=alternatives)
+            if plans and checked.completion_token_ids:
+                raise RequestError("completion_token_ids needs one conversation.", "completion_token_ids")
             plans.append(self._plan(Query([conversation], checked, "messages"), fields))
         return self._run(plans)
 
@@ -98,7 +108,17 @@ class LLM:
         """Through JSON, so that this door checks and means exactly what the others do."""
         if name in options:
             raise RequestError(f"{name} is the first argument, not a keyword.", name)
-        fields = Fields(json.dumps(options | {name: prompt}, default=_as_json).encode(), self._settings)
+        body = options | {name: prompt}
+        if isinstance(biases := body.get("logit_bias"), Mapping):
+            # json offers no hook for keys, and ids often come out of an array.
+            body["logit_bias"] = {
+                _as_json(key) if hasattr(key, "tolist") else key: biases[key] for key in biases
+            }
+        try:
+            encoded = json.dumps(body, default=_as_json).encode()
+        except TypeError as error:
+            raise RequestError(f"A request must be like JSON: {error}.") from None
+        fields = Fields(encoded, self._settings)
         fields.rename(ALIASES)
         return fields
 

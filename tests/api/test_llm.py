@@ -192,10 +192,12 @@ def test_an_empty_prompt_needs_a_bos(tmp_path, tokenizer):
 def test_python_values_are_checked_like_json(llm):
     (plain,) = llm.generate([5, 6], seed=1, max_tokens=4, stop=["x"])
     assert llm.generate(np.array([5, 6]), seed=np.int64(1), max_tokens=4, stop=("x",)) == [plain]
+    assert llm.generate("Hi", max_tokens=1, logit_bias={np.int64(9): np.float32(100)})[0].token_ids == [9]
     for fields, message in [
         ({"temperature": float("nan")}, "temperature must be a finite number"),
         ({"max_token": 3}, "Did you mean max_tokens"),
         ({"stop": object()}, "type object"),
+        ({"logit_bias": {(1, 2): 5}}, "not tuple"),
         ({"stream": True}, "stream"),
     ]:
         with pytest.raises(RequestError, match=message):
@@ -226,6 +228,21 @@ def test_several_conversations_get_what_they_would_alone(llm):
     conversations, fields = [user("Hi"), user("The cat")], {"seed": 1, "n": 2, "max_tokens": 6}
     alone = [reply for conversation in conversations for reply in llm.chat(conversation, **fields)]
     assert llm.chat(conversations, **fields) == alone
+    with pytest.raises(RequestError, match="completion_token_ids needs one"):
+        llm.chat(conversations, completion_token_ids=[9])
+
+
+def test_results_keep_roles_alternating_in_a_template_without_tools(folder, tokenizer):
+    like_gemmas = (
+        "{% for message in messages %}{% if (message.role == 'user') != (loop.index0 is even) %}"
+        "{{ raise_exception('Roles must alternate') }}{% endif %}{{ message.content }}|{% endfor %}"
+    )
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in ("weather", "roll")]
+    results = [{"role": "tool", "content": content} for content in ("sunny", "6")]
+    messages = [*user("Hi"), {"role": "assistant", "tool_calls": calls}, *results, *user("So?")]
+    (reply,) = LLM(folder, chat_template=like_gemmas, max_slots=2).chat(messages, max_tokens=1)
+    last_turn = tokenizer.decode(reply.prompt_token_ids).split("|")[2]
+    assert last_turn == "The function returned: sunny\n\nThe function returned: 6\n\nSo?"
 
 
 def test_padding_rows_are_outside_the_vocabulary(tmp_path, tokenizer):
@@ -256,3 +273,9 @@ def test_server_settings_reach_the_request(folder, tokenizer, tmp_path):
     for template in ("{% if %}", "missing.jinja"):
         with pytest.raises(SetupError, match="chat_template"):
             LLM(folder, chat_template=template)
+
+
+@pytest.mark.parametrize("setting", [{"replicas": 2}, {"request_timeout": 5}, {"port": 8001}], ids=str)
+def test_settings_that_need_a_server_are_refused(folder, setting):
+    with pytest.raises(SetupError, match=f"{next(iter(setting))} has no effect in LLM"):
+        LLM(folder, **setting)

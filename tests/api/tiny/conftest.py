@@ -24,20 +24,18 @@ def settings(tmp_path_factory, tokenizer):
     (folder / "key").write_text("42")
     return {
         "model": str(tiny_checkpoint(folder / "model", tokenizer=tokenizer, max_position_embeddings=CONTEXT)),
-        "served_model_name": [NAME, "other"],
         "watermark_key_file": str(folder / "key"),
         "watermark_algorithm": "dual_key_gumbel",
-        "watermark_detect_route": True,
         "logit_bias_presets": {"short": {"logit_bias": {"2": 100}}},
         "speculate": 2,
         "max_slots": 4,
-        "max_reply_bytes": 1 << 20,
     }
 
 
 @pytest.fixture(scope="package")
 def server(cluster, settings):
-    with serve(**settings, cluster=cluster, api_key=[KEY, "second-secret-key"]) as running:
+    http = {"served_model_name": [NAME, "other"], "watermark_detect_route": True, "max_reply_bytes": 1 << 20}
+    with serve(**settings, **http, cluster=cluster, api_key=[KEY, "second-secret-key"]) as running:
         yield running
 
 
