@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from sameseed.protocol.batch.results import Outcome, Result, read_result
+from sameseed.protocol.errors import SetupError
 
 
 class Ledger:
@@ -33,6 +34,9 @@ class Ledger:
         all_kept = True
         for data in written:
             result = self._read(data)
+            # A crash leaves an unfinished line, or zeros. Anything else is someone's work, not to be dropped.
+            if result is None and data.strip() and data.endswith(b"\n") and b"\0" not in data:
+                raise SetupError(f"it has a line that is not a result of this batch: {data[:40]!r}")
             if result and result.outcome != Outcome.UNLUCKY and self.is_missing(result.number):
                 self.enter(result)
                 all_kept &= data.endswith(b"\n")

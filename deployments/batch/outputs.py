@@ -8,7 +8,6 @@ import threading
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -62,7 +61,8 @@ class Output(ABC):
         except (FileNotFoundError, msgspec.DecodeError):
             raise SetupError(f"it exists, and no {ORIGIN_SUFFIX} file says that a batch wrote it") from None
         if earlier.input_sha256 != origin.input_sha256:
-            raise SetupError("it holds the results of another input. Remove it, or choose another name")
+            parts = "" if self.address.is_local else f" and its {PARTS_SUFFIX} folder"
+            raise SetupError(f"it holds the results of another input. Remove it{parts}, or use another name")
         if earlier.revision != origin.revision:
             raise SetupError(f"it holds results of model {earlier.model!r} at revision {earlier.revision}")
 
@@ -108,7 +108,7 @@ class PartsInAStore(Output):
     def __init__(self, address: Address, count: int, origin: Origin) -> None:
         super().__init__(address, count)
         self._store, self._folder = address.store, address.path + PARTS_SUFFIX
-        self._unsaved: deque[bytes] = deque()
+        self._unsaved: list[bytes] = []
         self._saving = threading.Lock()
         self._claim(origin, has_results=bool(self._files()))
         self.ledger.recall(self._read(self._files()))
@@ -118,8 +118,9 @@ class PartsInAStore(Output):
 
     def save(self) -> None:
         with self._saving, self.address.explained():
-            if lines := [self._unsaved.popleft() for _ in range(len(self._unsaved))]:
+            if lines := self._unsaved.copy():
                 self._store.pipe_file(self._new_part(), b"".join(lines))
+                del self._unsaved[: len(lines)]  # only now, so that the next save makes up for a failed one
 
     def finish(self) -> None:
         self.save()
@@ -129,8 +130,9 @@ class PartsInAStore(Output):
             # A failed upload may still leave an object, which must not take the place of an earlier output.
             files, joined = self._files(), self._new_part()
             with self._store.open(joined, "wb") as file:
-                for data in self.ledger.sift(self._read(files)):
-                    file.write(data)
+                count = sum(bool(file.write(data)) for data in self.ledger.sift(self._read(files)))
+            if count != self.ledger.count:
+                raise SetupError("some of its parts are gone. Run the same command again")
             self._store.cp_file(joined, self.address.path)
             for part in [*parts, joined]:
                 self._store.rm_file(part)

@@ -52,7 +52,8 @@ def run_on_replicas(
 ) -> None:
     # The feeder bounds what waits, so no replica has cause to refuse a line.
     settings = replace(app.resolve(settings, checkpoint), max_queue=app.UNLIMITED_REQUESTS)
-    with _serve_started(), running(_application(settings), name, settings, report=report, route_prefix=None):
+    application = _application(settings)
+    with _serve_started(settings), running(application, name, settings, report=report, route_prefix=None):
         try:
             asyncio.run(_feed(lines, tally, name, settings, checkpoint))
         except* SetupError as errors:
@@ -76,7 +77,7 @@ def _application(settings: Settings) -> serve.Application:
 
 
 @contextmanager
-def _serve_started() -> Iterator[None]:
+def _serve_started(settings: Settings) -> Iterator[None]:
     """A batch opens no port. A Serve without proxies is of no use to others, so the last job ends it."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     if _get_global_client(raise_if_no_controller_running=False) is None:
@@ -86,7 +87,7 @@ def _serve_started() -> Iterator[None]:
     finally:
         with suppress(RayError):
             status = serve.status()
-            if not status.applications and not status.proxies:
+            if settings.ray_address and not status.applications and not status.proxies:
                 serve.shutdown()
 
 
@@ -115,6 +116,8 @@ async def _handles(name: str) -> AsyncIterator[list[DeploymentHandle[Any]]]:
         yield handles
     finally:
         await client.shutdown_cached_handles_async()
+        # Serve goes on polling for them, and would report the loop's end as an error.
+        logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
 
 
 @contextmanager

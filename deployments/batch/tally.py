@@ -18,6 +18,7 @@ class Tally:
         self.output = output
         self._ledger = output.ledger
         self._earlier = output.ledger.done
+        self._earlier_failures = output.ledger.failed
         self._tokens = 0
         self._failures: list[str] = []
         self._started = self._latest = time.monotonic()
@@ -57,6 +58,8 @@ class Tally:
         lines = [*self._failures, f"{counts}. Results are in {self.output.address.given}"]
         if self._earlier:
             lines.append(f"{self._earlier:,} were kept from an earlier run.")
+        if self._earlier_failures:
+            lines.append(f"Of those, {self._earlier_failures:,} failed. To retry them, remove their results.")
         if self._tokens:
             seconds = self._latest - self._started
             lines.append(f"{self._tokens:,} reply tokens in {seconds:.1f} s, {self._rate():,.0f} tokens/s.")

@@ -74,6 +74,48 @@ def test_in_a_store_the_output_appears_whole_and_its_parts_go(model, source, tmp
     assert not store.exists(part)
 
 
+def test_results_whose_upload_failed_unseen_go_with_the_next(model, source, tmp_path):
+    def answer_and_fail_to_save(lines, tally, *_):
+        Echo()(lines, tally)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(tally.output.address.store, "pipe_file", lambda *_: 1 / 0)
+            with pytest.raises(SetupError):
+                tally.output.save()
+
+    run(model, source, output := f"memory:/{tmp_path}/out", answer_and_fail_to_save)
+    assert statuses(output) == [200] * 10
+
+
+def test_an_output_is_not_joined_from_parts_that_are_gone(model, source, tmp_path):
+    def lose_the_earlier_part(*arguments):
+        store.rm(f"{output}.parts", recursive=True)
+        Echo()(*arguments)
+
+    store, output = fsspec.filesystem("memory"), f"memory:/{tmp_path}/out"
+    cut_short(model, source, output, Echo(cut_after=4))
+    with pytest.raises(SetupError, match="parts are gone"):
+        run(model, source, output, lose_the_earlier_part)
+    assert not store.exists(output)
+    assert rerun(model, source, output) == PROMPTS[:4]
+
+
+def test_an_output_that_its_owner_has_rewritten_is_left_alone(model, source, output):
+    run(model, source, output)
+    with fsspec.open(output, "w") as file:
+        file.write('{"text": "kept"}\n')
+    with pytest.raises(SetupError, match="not a result of this batch"):
+        run(model, source, output)
+    with fsspec.open(output) as file:
+        assert file.read() == b'{"text": "kept"}\n'
+
+
+def test_a_failed_line_runs_again_once_its_result_is_removed(model, source, tmp_path):
+    run(model, source, output := tmp_path / "out", Echo({"2": 404}))
+    assert "Of those, 1 failed. To retry them" in run(model, source, output).summary()
+    output.write_text(jsonl(each for each in results(output).values() if not each["error"]))
+    assert rerun(model, source, output) == ["2"]
+
+
 def test_the_results_of_another_input_or_model_are_refused_and_kept(model, source, output, tmp_path):
     run(model, source, output)
     before = results(output)
