@@ -16,6 +16,8 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 COPY constraints.txt /opt/sameseed/
 RUN pip install --no-cache-dir --constraint /opt/sameseed/constraints.txt torch
+# As in NVIDIA's own images. Some clusters, GKE among them, mount the driver in this folder.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 # TORCH_INDEX is the index of CPU builds that PyTorch's install page gives, or your mirror of it.
 FROM ${BASE} AS cpu

@@ -76,6 +76,7 @@ def test_these_checks_cover_every_overlay():
     assert sorted(path.name for path in (ROOT / "k8s/overlays").iterdir()) == sorted(SERVICES + JOBS)
 
 
+@pytest.mark.skipif(not os.environ.get("KUBERAY_CRDS"), reason="KUBERAY_CRDS is not set")
 @pytest.mark.parametrize("overlay", SERVICES + JOBS)
 def test_an_overlay_fits_kuberays_schema_and_a_misspelt_field_would_not(overlay):
     manifest = one(overlay, "RayService", "RayJob")

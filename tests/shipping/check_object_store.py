@@ -82,6 +82,7 @@ def test_a_job_on_its_own_cluster_is_killed_and_resumes(store, faults, tiny_mode
     faults.release(held)
     second = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=START_SECONDS)
     assert second.returncode == 1, second.stderr
+    assert "ERROR" not in second.stderr
     assert "12 lines: 10 succeeded, 2 failed" in second.stdout
     assert f"{16 * (LINES - FIRST_HELD)} reply tokens" in second.stdout
     found = results("s3://bucket/alone/out.jsonl")

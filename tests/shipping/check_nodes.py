@@ -1,4 +1,4 @@
-"""One cluster of three nodes: a batch job that is killed and run again, and then a shipped Serve config."""
+"""Run by .ci/shipping. On three nodes: a batch job that is killed and run again, then a shipped config."""
 
 import json
 
