@@ -7,13 +7,13 @@ from msgspec.structs import replace
 from ray import serve
 
 from sameseed.deployments.bias_cache import BiasCache
+from sameseed.deployments.calls import slots_of
 from sameseed.deployments.engine_replica import EngineReplica
 from sameseed.deployments.ingress import Ingress
 from sameseed.deployments.preflight import check_model, check_serve_args
 from sameseed.deployments.router import CallerChoosesRouter
 from sameseed.protocol.checkpoint import Checkpoint
 from sameseed.protocol.settings import Settings
-from sameseed.workers.sizes import default_slots
 
 # Engines refuse overload themselves. Serve's own limit would queue it out of sight.
 UNLIMITED_REQUESTS = 100_000
@@ -25,10 +25,12 @@ LONGEST_INGRESS_DRAIN = 3600.0
 def build(args: dict[str, Any]) -> serve.Application:
     """The builder for a Serve config file, as `sameseed.deployments.app:build`. Its `args` are settings."""
     settings = check_serve_args(args)
-    return http_application(settings, check_model(settings, weights=False))
+    return http_application(settings, check_model(settings, weights=False), prefer_node_keys=True)
 
 
-def http_application(settings: Settings, checkpoint: Checkpoint) -> serve.Application:
+def http_application(
+    settings: Settings, checkpoint: Checkpoint, *, prefer_node_keys: bool = False
+) -> serve.Application:
     settings = resolve(settings, checkpoint)
     ingress = serve.deployment(
         serve.ingress()(Ingress),
@@ -38,7 +40,9 @@ def http_application(settings: Settings, checkpoint: Checkpoint) -> serve.Applic
         **_ingress_scale(settings),
         **_common_options(),
     )
-    application: serve.Application = ingress.bind(settings, engines(settings), bias_cache(settings))
+    application: serve.Application = ingress.bind(
+        settings, engines(settings), bias_cache(settings), prefer_node_keys
+    )
     return application
 
 
@@ -88,9 +92,8 @@ def _common_options() -> dict[str, Any]:
 def _engine_scale(settings: Settings) -> dict[str, Any]:
     if settings.max_replicas is None:
         return {"num_replicas": settings.replicas}
-    slots = settings.max_slots or default_slots(settings.device)
     fewest = 1 if settings.min_replicas is None else settings.min_replicas
-    return _autoscaling(settings, fewest, settings.max_replicas, BUSY_SHARE_OF_SLOTS * slots)
+    return _autoscaling(settings, fewest, settings.max_replicas, BUSY_SHARE_OF_SLOTS * slots_of(settings))
 
 
 def _ingress_scale(settings: Settings) -> dict[str, Any]:

@@ -12,8 +12,17 @@ from msgspec import Struct
 from sameseed.protocol.messages import Failure, Output, Request
 from sameseed.protocol.options import OPTIONS
 from sameseed.protocol.settings import Settings
+from sameseed.workers.sizes import default_slots
 
 HEARTBEATS_IN_A_STALL = 4
+# These change what an ingress accepts or how it answers, and nothing that it asks of an engine.
+ROUTES_ONLY = {
+    "served_model_name",
+    "unknown_fields",
+    "exclude_input_in_output",
+    "watermark_enforce",
+    "watermark_detect_route",
+}
 
 
 class Submission(Struct, frozen=True, kw_only=True):
@@ -41,8 +50,14 @@ class Refusal(Struct, frozen=True):
 Message = News | Refusal | None
 
 
+def slots_of(settings: Settings) -> int:
+    """What each replica will have, known before any has loaded."""
+    usual = default_slots(settings.device)
+    return settings.max_slots or min(usual, settings.step_tokens or usual)
+
+
 def edition_of(settings: Settings) -> bytes:
     """What a caller and a replica must share. In a rolling update, old and new ones run side by side."""
     names = [name for name, option in OPTIONS.items() if option.group in ("Model", "Watermark")]
-    values = [getattr(settings, name) for name in (*names, "max_model_len")]
+    values = [getattr(settings, name) for name in (*names, "max_model_len") if name not in ROUTES_ONLY]
     return hashlib.sha256(repr(values).encode()).digest()[:16]

@@ -8,14 +8,13 @@ from ray.serve.handle import DeploymentHandle
 
 from sameseed.deployments.attempts import Attempt, Fleet, ReplicaLost
 from sameseed.deployments.bias_client import BiasClient
-from sameseed.deployments.calls import HEARTBEATS_IN_A_STALL, Submission, edition_of
+from sameseed.deployments.calls import HEARTBEATS_IN_A_STALL, Submission, edition_of, slots_of
 from sameseed.deployments.generation import ResumingGeneration, overloaded
 from sameseed.deployments.metrics import CallerMetrics
 from sameseed.protocol.errors import RequestError
 from sameseed.protocol.messages import PackedBias, Request
 from sameseed.protocol.settings import Settings
 from sameseed.protocol.vocabulary import Vocabulary
-from sameseed.workers.sizes import default_slots
 
 READY_SECONDS = 2.0
 
@@ -31,8 +30,8 @@ class ClusterBackend:
         self._fleet = Fleet(engines, settings.stall_timeout)
         patience = settings.stall_timeout / HEARTBEATS_IN_A_STALL
         self._biases = BiasClient(bias_cache, settings.bias_cache_bytes, patience, self._metrics)
-        slots = settings.max_slots or default_slots(settings.device)
-        self._capacity = (slots + settings.max_queue) * (settings.max_replicas or settings.replicas or 1)
+        replicas = settings.max_replicas or settings.replicas or 1
+        self._capacity = (slots_of(settings) + settings.max_queue) * replicas
         self._edition = edition_of(settings)
         self._unplaced = 0
 

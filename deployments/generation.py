@@ -79,7 +79,10 @@ class ResumingGeneration:
         )
         async with self._waiting_for_a_replica():
             self._news = await self._place(submission)
-        self._submission = replace(self._submission, fingerprint=self.fingerprint, skip_queue_limit=True)
+        # From here on, any replica with this fingerprint will do.
+        self._submission = replace(
+            self._submission, edition=None, fingerprint=self.fingerprint, skip_queue_limit=True
+        )
 
     async def __aiter__(self) -> AsyncIterator[list[Output]]:
         while True:

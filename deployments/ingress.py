@@ -15,11 +15,17 @@ from sameseed.protocol.settings import Settings
 
 class Ingress:
     def __init__(
-        self, settings: Settings, engines: DeploymentHandle[Any], bias_cache: DeploymentHandle[Any]
+        self,
+        settings: Settings,
+        engines: DeploymentHandle[Any],
+        bias_cache: DeploymentHandle[Any],
+        prefer_node_keys: bool,
     ) -> None:
         prepare_process()
-        # Keys stay out of a Serve config, and only the nodes that run an ingress need have them.
-        self._settings = replace(settings, api_key=settings.api_key or read_environment().get("api_key", ()))
+        # A Serve config holds no key. The node's own wins over the builder's, which may since be revoked.
+        of_node = read_environment().get("api_key", ())
+        keys = (of_node or settings.api_key) if prefer_node_keys else (settings.api_key or of_node)
+        self._settings = replace(settings, api_key=keys)
         self._backend = ClusterBackend(settings, engines, bias_cache)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:

@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import ray
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve.config import ProxyLocation
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ApplicationStatus
@@ -31,11 +33,7 @@ def serving_http(settings: Settings) -> Iterator[None]:
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     client = _get_global_client(raise_if_no_controller_running=False)
     if client is not None:
-        host, port = client.http_config.host, client.http_config.port
-        if (host, port) != (settings.host, settings.port):
-            raise SetupError(
-                f"Serve already runs on this cluster with host {host} and port {port}. Use those."
-            )
+        _check_listening(client, settings)
         yield
         return
     if settings.ray_address:
@@ -81,6 +79,15 @@ def report_health(name: str, report: Callable[[str], None]) -> None:
             known[part] = trouble
         time.sleep(HEALTH_SECONDS)
     raise SetupError(f"The application {name} was deleted from the cluster.")
+
+
+def _check_listening(client: Any, settings: Settings) -> None:
+    """A Serve that is running keeps its HTTP options, and would ignore ours."""
+    if ray.get(client._controller.get_proxy_location.remote()) == ProxyLocation.Disabled:
+        raise SetupError("Serve already runs on this cluster without HTTP, as a batch job starts it.")
+    host, port = client.http_config.host, client.http_config.port
+    if (host, port) != (settings.host, settings.port):
+        raise SetupError(f"Serve already runs on this cluster with host {host} and port {port}. Use those.")
 
 
 def _is_in_use() -> bool:

@@ -13,6 +13,7 @@ from sameseed.protocol.settings import Settings
 VARIABLE_PREFIX = "SAMESEED_"
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+SECRETS = ("api_key", "watermark_key_file")  # the key itself is easily given in place of its file
 
 # Each group starts at the setting given here, and runs to the next group.
 GROUP_STARTS = {
@@ -111,7 +112,7 @@ class Option:
         return text
 
     def _refusal(self, value: Any, source: str) -> SetupError:
-        shown = "" if self.name == "api_key" else f", not {value!r:.80}"
+        shown = "" if self.name in SECRETS else f", not {value!r:.80}"
         where = f" (from {source})" if source else ""
         return SetupError(f"{self.name} must be {self.accepts}{shown}{where}.")
 

@@ -70,6 +70,19 @@ def test_a_client_that_does_not_read_holds_up_nobody(server):
     assert [len(choice["ids"]) for choice in idler.read().choices()] == [1000, 1000]
 
 
+def test_when_the_ingress_dies_the_client_can_continue_by_itself(server, faults):
+    body = SHORT | {"stream": True, "repetition_penalty": 1.3}
+    (unbroken,) = Call(server, **body).choices()
+    call = Call(server, **body, cache_salt=faults.salt("held")).begun()
+    server.replicas("Ingress")[0].kill()
+    (cut,) = call.choices()
+    assert cut["finish"] is None
+    wait_for(lambda: status(server, "/ready") == 200)
+    (rest,) = Call(server, **body, completion_token_ids=cut["ids"]).choices()
+    assert (cut["ids"] + rest["ids"], cut["text"] + rest["text"]) == (unbroken["ids"], unbroken["text"])
+    wait_for(lambda: not any(holdings(server)))
+
+
 def test_a_reply_is_not_continued_under_another_fingerprint(server, faults):
     call = Call(server, **LONG, stream=True, cache_salt=faults.salt("held")).begun()
     (faults.folder / "other-fingerprint").touch()

@@ -98,7 +98,14 @@ def test_a_wrong_file_is_refused_in_one_line(tmp_path, content, message):
 
 
 @pytest.mark.parametrize(
-    "content", ["api_key: 987654", "api_key: '987654", "api_key: *987654", "api_key: !987654 x"]
+    "content",
+    [
+        "api_key: 987654",
+        "watermark_key_file: 987654",
+        "api_key: '987654",
+        "api_key: *987654",
+        "api_key: !987654 x",
+    ],
 )
 def test_a_refusal_never_shows_a_key(tmp_path, content):
     with pytest.raises(SetupError) as refusal:

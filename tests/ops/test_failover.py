@@ -77,6 +77,22 @@ def test_everything_listens_on_loopback_and_only_engines_load_torch(server):
     assert with_torch == server.replicas("EngineReplica")
 
 
+def strike_under_sixteen_replies(server, faults, unbroken, blow):
+    salt = faults.salt("held")
+    calls = sixteen_requests(server, cache_salt=salt)
+    wait_for(lambda: len(faults.replicas(salt)) == 20 and all(call.events for call in calls[:12]))
+    victim, lost = Counter(faults.replicas(salt)).most_common(1)[0]
+    psutil.Process(victim).send_signal(blow)
+    faults.release(salt)
+    assert [call.choices() for call in calls] == unbroken
+    assert len(faults.replicas(salt)) == 20 + lost
+
+
+def test_sixteen_replies_outlive_a_frozen_replica(server, faults, unbroken):
+    """Early, so that the tests below run while Serve replaces it."""
+    strike_under_sixteen_replies(server, faults, unbroken, signal.SIGSTOP)
+
+
 def test_tokens_are_grouped_unless_the_interval_says_otherwise(server):
     def sizes(**extra):
         body = LONG | {"max_tokens": 100, "allowed_token_ids": list(range(1000, 2000))} | extra
@@ -138,19 +154,11 @@ def test_a_long_prefill_is_not_a_hang(server, faults):
     assert faults.replicas(salt) == [engine.pid]
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-def test_sixteen_replies_outlive_their_replica(server, faults, unbroken, blow):
+def test_a_frozen_replica_is_replaced_and_sixteen_replies_outlive_a_killed_one(server, faults, unbroken):
+    stopped = [each for each in server.replicas("EngineReplica") if each.status() == psutil.STATUS_STOPPED]
+    wait_for(lambda: not survivors(stopped))
     wait_for_two_engines(server, faults)
-    salt = faults.salt("held")
-    calls = sixteen_requests(server, cache_salt=salt)
-    wait_for(lambda: len(faults.replicas(salt)) == 20 and all(call.events for call in calls[:12]))
-    victim, lost = Counter(faults.replicas(salt)).most_common(1)[0]
-    engine = psutil.Process(victim)
-    engine.send_signal(blow)
-    faults.release(salt)
-    assert [call.choices() for call in calls] == unbroken
-    assert len(faults.replicas(salt)) == 20 + lost
-    wait_for(lambda: not engine.is_running())
+    strike_under_sixteen_replies(server, faults, unbroken, signal.SIGKILL)
 
 
 def test_a_broken_engine_is_replaced_and_its_reply_goes_on(server, faults):

@@ -19,7 +19,7 @@ SERVE_CLI = Path(sys.executable).with_name("serve")
 
 @pytest.fixture(scope="module")
 def cluster(faults):
-    with ray_cluster(faults.environment | {"SAMESEED_API_KEY": KEY}) as cluster:
+    with ray_cluster(faults.environment) as cluster:
         yield cluster
 
 
@@ -45,6 +45,10 @@ def server(cluster, tiny_model, tmp_path_factory):
     settings = {"model": str(tiny_model), "threads": 1, "max_slots": 4, "drain_timeout": 0.5}
     settings |= {"min_replicas": 0, "max_replicas": 2, "upscale_delay": 0.5, "downscale_delay": 3}
     application = {"name": "configured", "import_path": "sameseed.deployments.app:build", "args": settings}
+    # The builder runs with the application's environment, and the ingress with its own over that.
+    application["runtime_env"] = {"env_vars": {"SAMESEED_API_KEY": "revoked"}}
+    ingress = {"num_cpus": 0, "runtime_env": {"env_vars": {"SAMESEED_API_KEY": KEY}}}
+    application["deployments"] = [{"name": "Ingress", "ray_actor_options": ingress}]
     config = tmp_path_factory.mktemp("serve") / "config.yaml"
     config.write_text(json.dumps({"applications": [application]}))
     command = [SERVE_CLI, "run", "--non-blocking", "--address", cluster.address, config]
@@ -79,8 +83,8 @@ def test_load_adds_a_replica_and_its_removal_loses_no_stream(server, faults):
         assert call.choices() == expected
 
 
-def test_the_key_comes_from_the_node(server):
-    assert Call(server).wait().status == 401
+def test_the_key_comes_from_the_ingress_and_not_from_the_builder(server):
+    assert Call(server, headers={"authorization": "Bearer revoked"}).wait().status == 401
 
 
 def test_from_zero_replicas_a_request_wakes_the_service(server):
