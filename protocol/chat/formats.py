@@ -18,14 +18,18 @@ class ToolFormat:
     id_length: int = 24
 
 
+_STRING = r'"(?:[^"\\\n]|\\.)*"'
+# An argument may quote the end marker. A real one follows whole strings, or is where no JSON string could be.
+_AFTER_WHOLE_STRINGS = rf'(?<=<tool_call>\s*\{{\s*{_STRING}(?:{_STRING}|[^"])*</tool_call>)'
+_OUTSIDE_JSON = r"(?<=\n</tool_call>)|(?=\n|\Z)"
+
 HERMES = ToolFormat(
     start="<tool_call>",
     end="</tool_call>",
     arguments_key="arguments",
     several="repeated",
     start_pattern=r"(?P<start>\s*<tool_call>)",
-    # An argument may quote the marker, but no JSON string has it beside a raw line break or the reply's end.
-    end_pattern=r"(?P<end>(?<=\n)</tool_call>\s*|</tool_call>(?:\n\s*|(?=<tool_call>)|\Z))",
+    end_pattern=rf"(?P<end></tool_call>(?:{_OUTSIDE_JSON}|{_AFTER_WHOLE_STRINGS})\s*)",
 )
 LLAMA3 = ToolFormat(
     start="",

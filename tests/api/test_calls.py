@@ -16,6 +16,7 @@ from tests.tokenizers import CHATML, byte_level_tokenizer
 
 ROLL = '{"name": "roll", "arguments": {"sides": 6}}'
 TRICKY = r'{"city": "\"}}</tool_call>"}'
+QUOTED = r'{"city": "<tool_call>{\"name\": \"roll\"}</tool_call><tool_call> \\"}'
 SIX = ("roll", '{"sides": 6}')
 TEXTS = [
     (HERMES, "a < b <tool_ca", None, []),
@@ -30,6 +31,14 @@ TEXTS = [
         f'<tool_call>{{"name": "weather", "arguments": {TRICKY}}}</tool_call>\nDone',
         "Done",
         [("weather", TRICKY)],
+    ),
+    (HERMES, f'<tool_call>{ROLL}</tool_call> A 5" die.', 'A 5" die.', [SIX]),
+    (HERMES, f"<tool_call>{ROLL}</tool_call> <tool_call>{ROLL}</tool_call>Done", "Done", [SIX, SIX]),
+    (
+        HERMES,
+        f'<tool_call>{{"name": "weather", "arguments": {QUOTED}}}</tool_call> Done',
+        "Done",
+        [("weather", QUOTED)],
     ),
     (HERMES, f"<tool_call>\n{ROLL}", "", [SIX]),
     (HERMES, '<tool_call>{"name": "roll"}</tool_call>', "", [("roll", "{}")]),
