@@ -112,6 +112,7 @@ async def _handles(name: str) -> AsyncIterator[list[DeploymentHandle[Any]]]:
     """Their routers run in this event loop, and cannot be shut down once it has closed."""
     handles = [serve.get_deployment_handle(each, name) for each in ("EngineReplica", "BiasCache")]
     client = _get_global_client()
+    assert client is not None  # it raises instead
     try:
         yield handles
     finally:
