@@ -6,10 +6,11 @@ INSTALLED := .venv/.installed
 
 install: $(INSTALLED)
 
-# Most of pip's time would go into compiling modules that are never imported.
+# pip would compile on one core. A few of the packages' files are for other Pythons, and do not compile.
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -qq -j0 -x /tests/ .venv/lib || true
 	touch $@
 
 serve: install
