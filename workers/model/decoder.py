@@ -51,8 +51,11 @@ class Decoder:
     final_norm: Norm
     head: Matrix
 
-    def read(self, batch: Batch, caches: list[KVCache], a: Activations) -> None:
-        """Take the batch through every layer, caching its keys and values."""
+    def read(self, batch: Batch, caches: list[KVCache], a: Activations, cache_only: bool = False) -> None:
+        """Take the batch through every layer, caching its keys and values.
+
+        With `cache_only` nothing will be predicted, so the rest of the last layer is left out.
+        """
         k = self.kernels
         k.embed(batch.tokens, self.embedding, a.stream, self.spec.embedding_scale)
         if self.positions:
@@ -61,6 +64,8 @@ class Decoder:
             k.norm(a.stream, layer.attention_norm, a.normed, add=a.update if index else None)
             k.matmul(a.normed, layer.qkv, a.qkv)
             k.rotate_and_store(a.qkv, layer.attention, batch, cache)
+            if cache_only and layer is self.layers[-1]:
+                return
             k.attend(a.qkv, layer.attention, batch, cache, a.attended)
             k.matmul(a.attended, layer.out, a.update)
             if layer.out_norm:
