@@ -32,11 +32,15 @@ TASKS = {
 
 
 def load(model: str) -> Engine:
-    return load_engine(Settings(model=model), open_checkpoint(model, weights=True))
+    engine = load_engine(Settings(model=model), open_checkpoint(model, weights=True))
+    engine.runner.claim_memory()
+    return engine
 
 
 def variant(engine: Engine, watermark: Watermark | None = None, **sizes: int) -> Engine:
-    return Engine(engine.decoder, engine.vocabulary, replace(engine.sizes, **sizes), watermark)
+    other = Engine(engine.decoder, engine.vocabulary, replace(engine.sizes, **sizes), watermark)
+    other.runner.claim_memory()
+    return other
 
 
 def run_workload(engine: Engine, name: str) -> Figures:

@@ -123,9 +123,10 @@ def _load(settings: Settings) -> Any:
     progress.write("starting")
     from sameseed.workers.startup import load_engine  # torch stays out of the driver, which imports this file
 
-    return load_engine(
-        settings, open_checkpoint(settings.model, settings.revision, weights=True), progress.write
-    )
+    checkpoint = open_checkpoint(settings.model, settings.revision, weights=True)
+    engine = load_engine(settings, checkpoint, progress.write)
+    engine.runner.claim_memory()
+    return engine
 
 
 def _quit(reason: str) -> NoReturn:

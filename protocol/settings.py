@@ -60,9 +60,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_slots: Annotated[
         Positive | None, "Sequences that one engine runs at once. By default, by device."
     ] = None
-    kv_cache_tokens: Annotated[Positive | None, "Tokens in one engine's KV cache. By default, by memory."] = (
-        None
-    )
+    kv_cache_tokens: Annotated[
+        Positive | None,
+        "Tokens in one engine's KV cache. By default, by memory. A server takes it all as it starts.",
+    ] = None
     step_tokens: Annotated[
         Positive | None, "Tokens that one step computes at most. By default, by device."
     ] = None

@@ -53,6 +53,12 @@ class Runner:
             # Capturing empties the allocator's cache. This takes all the scratch memory that a step needs.
             self._run([], Shape(self._sizes.step_tokens, self._sizes.slots, self._sizes.rows), replay=False)
 
+    def claim_memory(self) -> None:
+        """Write to the still unused KV cache, or early requests would wait for the system to map it."""
+        for cache in self._caches:
+            cache.keys.zero_()
+            cache.values.zero_()
+
     def _graph_shape(self, shape: Shape) -> Shape | None:
         graphs = self._sizes.graphs
         index = bisect_left(graphs, shape.tokens)
@@ -82,7 +88,7 @@ class Runner:
         commits, batch, rows = self._inputs.operands(shape)
         activations, logits = self._activations.first(shape.tokens), self.logits[: shape.rows]
         self._kernels.commit(commits, self._tables)
-        self._decoder.read(batch, self._caches, activations)
+        self._decoder.read(batch, self._caches, activations, cache_only=not shape.rows)
         if shape.rows:
             self._decoder.predict(rows.sources, activations, logits)
             samples = Samples(*_columns(self._device, shape.rows))
