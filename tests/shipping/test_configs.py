@@ -2,6 +2,7 @@ import re
 
 import pytest
 import yaml
+from ray.serve import Application
 from ray.serve.schema import ServeDeploySchema
 
 from sameseed.deployments import app, metrics
@@ -38,9 +39,9 @@ def test_a_config_fits_rays_schema_and_our_settings(path, tiny_model):
     make_settings(**application["args"])
 
     ingress = app.build(application["args"] | {"model": str(tiny_model), "max_model_len": None})
-    deployments = [ingress, *ingress._bound_deployment.init_args[1:]]
+    bound = [each for each in ingress._bound_deployment.init_args if isinstance(each, Application)]
     overridden = {deployment["name"] for deployment in application.get("deployments", [])}
-    assert overridden <= {deployment._bound_deployment.name for deployment in deployments}
+    assert overridden <= {deployment._bound_deployment.name for deployment in (ingress, *bound)}
 
 
 @every_config
