@@ -1,6 +1,7 @@
 """What this process may use of the machine. A container's limits count, not the host's size."""
 
 import math
+import ctypes
 import os
 from pathlib import Path
 
@@ -25,3 +26,9 @@ def _limit(name: str) -> list[int]:
     except OSError:
         return []
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks that lie between live ones. Other C libraries have no such call."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

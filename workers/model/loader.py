@@ -5,6 +5,7 @@ from torch import Tensor
 
 from sameseed.kernels.interface import Kernels
 from sameseed.kernels.operands import Attention, Matrix, Norm
+from sameseed.workers import machine
 from sameseed.workers.model.decoder import Decoder, Layer
 from sameseed.workers.model.spec import LayerSpec, ModelSpec, Rope
 from sameseed.workers.model.weights import Weights
@@ -15,7 +16,9 @@ def load_decoder(
 ) -> Decoder:
     """`context` is the number of positions to prepare, and `dtype` overrides that of the matrices."""
     loader = _Loader(spec, weights, kernels, context, dtype or weights.dtype)
-    return loader.gpt2() if spec.style == "gpt2" else loader.llama()
+    decoder = loader.gpt2() if spec.style == "gpt2" else loader.llama()
+    machine.return_freed_memory()  # joined and converted matrices, which can come to a third of the weights
+    return decoder
 
 
 class _Loader:
