@@ -3,11 +3,14 @@
 import json
 import statistics
 import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
-from benchmarks.rounds import Figures, alternate, seconds
-from benchmarks.workloads import BANNED, WORKLOADS
+from benchmarks.rounds import Figures, Samples, alternate, medians, seconds
+from benchmarks.workloads import BANNED, WORKLOADS, Workload
 from sameseed.kernels.interface import Kernels, Step
 from sameseed.kernels.operands import Watermark
 from sameseed.protocol.bias import normalize
@@ -45,18 +48,7 @@ def variant(engine: Engine, watermark: Watermark | None = None, **sizes: int) ->
 
 def run_workload(engine: Engine, name: str) -> Figures:
     workload = WORKLOADS[name]
-    bans = json.dumps(dict.fromkeys(BANNED, -100) if workload.bans else {}).encode()
-    request = partial(
-        Request,
-        max_tokens=workload.reply_tokens,
-        ignore_eos=True,
-        sampling=Sampling(**workload.settings, watermarking=engine.watermark is not None),
-        bias=normalize(bans, engine.vocabulary.size),
-    )
-    waves = [
-        [request(id=str(n), seed=n, prompt=tuple(workload.prompt())) for n in range(workload.clients)]
-        for _ in range(workload.requests // workload.clients)
-    ]
+    waves = [_wave(engine, workload) for _ in range(workload.requests // workload.clients)]
     times = [seconds(partial(engine.complete, wave)) for wave in waves]
     if workload.reply_tokens == 1:
         return {f"{name}, ms": 1000 * statistics.median(times)}
@@ -67,30 +59,56 @@ def run_workloads(engine: Engine, names: list[str]) -> Figures:
     return {figure: value for name in names for figure, value in run_workload(engine, name).items()}
 
 
+def _wave(engine: Engine, workload: Workload) -> list[Request]:
+    """A request from each client."""
+    bans = json.dumps(dict.fromkeys(BANNED, -100) if workload.bans else {}).encode()
+    request = partial(
+        Request,
+        max_tokens=workload.reply_tokens,
+        ignore_eos=True,
+        sampling=Sampling(**workload.settings, watermarking=engine.watermark is not None),
+        bias=normalize(bans, engine.vocabulary.size),
+    )
+    return [request(id=str(n), seed=n, prompt=tuple(workload.prompt())) for n in range(workload.clients)]
+
+
 def watermarking(engine: Engine, rounds: int) -> dict[str, Figures]:
     mark = Watermark((2**63 + 1, 2**62 + 1), round(0.1 * 2**32), 4, False, 8192, False)
     engines = {"unmarked": variant(engine), "marked": variant(engine, mark)}
-    return alternate({name: partial(run_workload, each, "batch") for name, each in engines.items()}, rounds)
+    return _in_lockstep(engines, {"batch": partial(_wave, workload=WORKLOADS["batch"])}, rounds)
 
 
 def speculation(engine: Engine, model: str, rounds: int) -> dict[str, Figures]:
     tokenizer = open_checkpoint(model).load_tokenizer()
 
-    def run(engine: Engine) -> Figures:
-        figures = {}
-        for task, text in TASKS.items():
-            chat = [{"role": "user", "content": text}]
-            prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-            request = Request(
-                id=task, prompt=tuple(prompt), seed=0, max_tokens=128, sampling=Sampling(temperature=0)
-            )
-            start = time.perf_counter()
-            (output,) = engine.complete([request])
-            figures[f"{task}, tokens/s"] = len(output.tokens) / (time.perf_counter() - start)
-        return figures
+    def ask(text: str, _: Engine) -> list[Request]:
+        chat = [{"role": "user", "content": text}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        return [
+            Request(id="0", prompt=tuple(prompt), seed=0, max_tokens=128, sampling=Sampling(temperature=0))
+        ]
 
     engines = {f"speculate {count}": variant(engine, speculate=count, prefix_cache=False) for count in (0, 5)}
-    return alternate({name: partial(run, each) for name, each in engines.items()}, rounds)
+    return _in_lockstep(engines, {task: partial(ask, text) for task, text in TASKS.items()}, rounds)
+
+
+def _in_lockstep(
+    engines: dict[str, Engine], tasks: Mapping[str, Callable[[Engine], list[Request]]], rounds: int
+) -> dict[str, Figures]:
+    """The engine that is behind takes each step. Between whole runs, drift would hide a few per cent."""
+    samples: Samples = {name: defaultdict(list) for name in engines}
+    for _, task in product(range(rounds), tasks):
+        for engine in engines.values():
+            for request in tasks[task](engine):
+                engine.submit(engine.prepare(request))
+        tokens, spent = dict.fromkeys(engines, 0), dict.fromkeys(engines, 0.0)
+        while busy := [name for name, engine in engines.items() if not engine.idle]:
+            name, start = min(busy, key=tokens.__getitem__), time.perf_counter()
+            tokens[name] += sum(len(output.tokens) for output in engines[name].step())
+            spent[name] += time.perf_counter() - start
+        for name in engines:
+            samples[name][f"{task}, tokens/s"].append(tokens[name] / spent[name])
+    return medians(samples)
 
 
 def overhead(engine: Engine, rounds: int) -> dict[str, Figures]:

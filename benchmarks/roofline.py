@@ -36,7 +36,7 @@ class Case:
 
 
 def compare(decoder: Decoder, rounds: int) -> dict[str, Figures]:
-    cases = _limits() | {f"matmul, {rows} rows": _matmuls(decoder, rows) for rows in (1, 4, 16, 256)}
+    cases = _limits() | {f"matmul, batch of {rows}": _matmuls(decoder, rows) for rows in (1, 4, 16, 256)}
     cases |= {
         "attention, 1 query of 1,024 keys": _attention(decoder, 1, 1, 1024),
         "attention, 16 queries of 192 keys": _attention(decoder, 16, 1, 192),

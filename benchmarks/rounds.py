@@ -9,14 +9,19 @@ from rich.console import Console
 from rich.table import Table
 
 Figures = dict[str, float]
+Samples = dict[str, dict[str, list[float]]]  # by contender and figure
 
 
 def alternate(contenders: Mapping[str, Callable[[], Figures]], rounds: int) -> dict[str, Figures]:
-    samples: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in contenders}
+    samples: Samples = {name: defaultdict(list) for name in contenders}
     for _ in range(rounds):
         for name, measure in contenders.items():
             for figure, value in measure().items():
                 samples[name][figure].append(value)
+    return medians(samples)
+
+
+def medians(samples: Samples) -> dict[str, Figures]:
     return {
         name: {figure: statistics.median(values) for figure, values in figures.items()}
         for name, figures in samples.items()
