@@ -10,7 +10,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -99,7 +99,7 @@ def restore_home() -> None:
 
 @contextmanager
 def _private_cluster(settings: Settings) -> Iterator[None]:
-    with private_environment() as folder:
+    with private_environment() as folder, _without_wakeup_preemption():
         import ray
 
         with _cleared_away(folder) as janitor:
@@ -174,6 +174,20 @@ def _real_home() -> dict[str, str]:
         "XDG_CACHE_HOME": str(Path.home() / ".cache"),
         "PYTHONUSERBASE": site.getuserbase(),
     }
+
+
+@contextmanager
+def _without_wakeup_preemption() -> Iterator[None]:
+    """Ray's threads wake some 2,000 times a second, and each time would interrupt a kernel.
+
+    Under this policy, which Ray's processes inherit, they keep their share of the cores but wait their turn.
+    """
+    with ExitStack() as stack:
+        with suppress(AttributeError, OSError):  # only Linux has it, and a sandbox may refuse
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """One engine with two slots and a queue of two, which at last is lost for good."""
 
+import os
 import socket
 from pathlib import Path
 
@@ -90,6 +91,11 @@ def test_a_reply_is_not_continued_under_another_fingerprint(server, faults):
     assert (status(server, "/ready"), status(server, "/health")) == (503, 200)
     assert call.wait().error["code"] == "fingerprint_changed"
     assert Call(server, **SHORT).wait().events[0]["system_fingerprint"].endswith("-other")
+
+
+def test_rays_processes_do_not_interrupt_the_kernels_when_they_wake(server):
+    (ingress,) = server.replicas("Ingress")
+    assert os.sched_getscheduler(ingress.pid) == os.SCHED_BATCH
 
 
 def test_after_sigkill_the_port_is_freed_and_nothing_stays(server):
