@@ -1,7 +1,7 @@
 """What this process may use of the machine. A container's limits count, not the host's size."""
 
-import math
 import ctypes
+import math
 import os
 from pathlib import Path
 
