@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,11 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         folder = item.path.relative_to(Path(__file__).parent).parts[0]
         item.add_marker(pytest.mark.xdist_group("ray" if folder in RAY_FOLDERS else "local"))
+
+
+def pytest_sessionstart():
+    # A run started in the background inherits an ignored SIGINT, and so would the commands that it tests.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
