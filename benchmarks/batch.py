@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +24,6 @@ from sameseed.deployments.batch.job import run_batch
 from sameseed.deployments.batch.tally import Tally
 from sameseed.deployments.web.service import Answered
 from sameseed.protocol.batch.lines import Line
-from sameseed.protocol.messages import Request, Sampling
 from sameseed.protocol.settings import DEFAULT_MODEL, Settings
 from tests.servers import COMMAND
 
@@ -33,15 +33,12 @@ JOB_LINES, FILE_LINES = 2_000, 50_000
 
 
 def throughput(model: str, rounds: int) -> dict[str, Figures]:
-    from benchmarks.engine import load
+    from benchmarks.engine import load, wave_of
 
     engine, fields = load(model), {"max_tokens": WORKLOAD.reply_tokens, "ignore_eos": True}
 
     def alone() -> Figures:
-        request = partial(Request, sampling=Sampling(**WORKLOAD.settings), **fields)
-        requests = [
-            request(id=str(n), seed=n, prompt=tuple(WORKLOAD.prompt())) for n in range(THROUGHPUT_LINES)
-        ]
+        requests = wave_of(engine, replace(WORKLOAD, clients=THROUGHPUT_LINES))
         return {
             "tokens/s": len(requests) * WORKLOAD.reply_tokens / seconds(partial(engine.complete, requests))
         }

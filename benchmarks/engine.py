@@ -48,7 +48,7 @@ def variant(engine: Engine, watermark: Watermark | None = None, **sizes: int) ->
 
 def run_workload(engine: Engine, name: str) -> Figures:
     workload = WORKLOADS[name]
-    waves = [_wave(engine, workload) for _ in range(workload.requests // workload.clients)]
+    waves = [wave_of(engine, workload) for _ in range(workload.requests // workload.clients)]
     times = [seconds(partial(engine.complete, wave)) for wave in waves]
     if workload.reply_tokens == 1:
         return {f"{name}, ms": 1000 * statistics.median(times)}
@@ -59,7 +59,7 @@ def run_workloads(engine: Engine, names: list[str]) -> Figures:
     return {figure: value for name in names for figure, value in run_workload(engine, name).items()}
 
 
-def _wave(engine: Engine, workload: Workload) -> list[Request]:
+def wave_of(engine: Engine, workload: Workload) -> list[Request]:
     """A request from each client."""
     bans = json.dumps(dict.fromkeys(BANNED, -100) if workload.bans else {}).encode()
     request = partial(
@@ -75,7 +75,7 @@ def _wave(engine: Engine, workload: Workload) -> list[Request]:
 def watermarking(engine: Engine, rounds: int) -> dict[str, Figures]:
     mark = Watermark((2**63 + 1, 2**62 + 1), round(0.1 * 2**32), 4, False, 8192, False)
     engines = {"unmarked": variant(engine), "marked": variant(engine, mark)}
-    return _in_lockstep(engines, {"batch": partial(_wave, workload=WORKLOADS["batch"])}, rounds)
+    return _in_lockstep(engines, {"batch": partial(wave_of, workload=WORKLOADS["batch"])}, rounds)
 
 
 def speculation(engine: Engine, model: str, rounds: int) -> dict[str, Figures]:
