@@ -30,7 +30,7 @@ bench: install
 
 # These two use the machine's own Python, and need neither a network nor an installation.
 test-gpu:
-	$(PYTHON) -m pytest -rs tests/gpu/device $(ARGS)
+	$(PYTHON) -m pytest -rs tests/kernels/gpu/device $(ARGS)
 
 bench-gpu:
 	$(PYTHON) -m benchmarks.gpu
@@ -38,7 +38,7 @@ bench-gpu:
 # The oldest Triton that we support has another compiler, and .venv can hold only one.
 test-triton-floor: install
 	test -d .triton-floor/triton || $(BIN)/pip install --no-deps --target .triton-floor triton==3.6.0
-	PYTHONPATH=.triton-floor $(BIN)/pytest tests/gpu/test_compilation.py
+	PYTHONPATH=.triton-floor $(BIN)/pytest tests/kernels/gpu/test_compilation.py
 
 # Pins what .venv holds, but for what torch pins itself, which differs between its builds.
 constraints:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from setuptools import setup
 
-for folder in ("protocol", "kernels", "workers", "deployments"):
+for folder in ("core", "frontend", "kernels", "workers", "deployments"):
     if not (Path(__file__).parent / "sameseed" / folder).is_dir():
         raise SystemExit(f"sameseed/{folder} is not a symlink. Clone with `git clone -c core.symlinks=true`.")
 

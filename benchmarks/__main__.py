@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks import chart, engine, memory, roofline, sampler, serving
 from benchmarks.rounds import alternate, show
 from benchmarks.workloads import WORKLOADS
-from sameseed.protocol.settings import DEFAULT_MODEL
+from sameseed.core.settings import DEFAULT_MODEL
 
 PARTS = ["serving", "sampler", "kernels", "overhead", "memory", "watermark", "speculation"]
 

@@ -19,13 +19,13 @@ import psutil
 
 from benchmarks.rounds import Figures, alternate, seconds, show
 from benchmarks.workloads import WORKLOADS
-from sameseed.deployments.batch.feeder import Feeder
+from harness.servers import COMMAND
+from sameseed.core.settings import DEFAULT_MODEL, Settings
 from sameseed.deployments.batch.job import run_batch
-from sameseed.deployments.batch.tally import Tally
-from sameseed.deployments.web.service import Answered
-from sameseed.protocol.batch.lines import Line
-from sameseed.protocol.settings import DEFAULT_MODEL, Settings
-from tests.servers import COMMAND
+from sameseed.frontend.batch.feeder import Feeder
+from sameseed.frontend.batch.lines import Line
+from sameseed.frontend.batch.tally import Tally
+from sameseed.frontend.service.service import Answered
 
 WORKLOAD = WORKLOADS["batch"]
 THROUGHPUT_LINES = 64  # twice a CPU engine's slots, so that finished lines must be replaced
@@ -128,7 +128,7 @@ def main() -> None:
     if arguments.part == "throughput":
         show("A batch job", throughput(arguments.model, arguments.rounds))
         return
-    from tests.checkpoints import tiny_checkpoint
+    from harness.checkpoints import tiny_checkpoint
 
     with tempfile.TemporaryDirectory() as folder:
         show("The memory of a batch job's own process", memory(arguments.model, str(tiny_checkpoint(folder))))

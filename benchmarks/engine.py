@@ -11,12 +11,12 @@ from itertools import product
 
 from benchmarks.rounds import Figures, Samples, alternate, medians, seconds
 from benchmarks.workloads import BANNED, WORKLOADS, Workload
+from sameseed.core.checkpoint import open_checkpoint
+from sameseed.core.messages import Request, Sampling
+from sameseed.core.settings import Settings
+from sameseed.frontend.bias import normalize
 from sameseed.kernels.interface import Kernels, Step
 from sameseed.kernels.operands import Watermark
-from sameseed.protocol.bias import normalize
-from sameseed.protocol.checkpoint import open_checkpoint
-from sameseed.protocol.messages import Request, Sampling
-from sameseed.protocol.settings import Settings
 from sameseed.workers.engine import Engine
 from sameseed.workers.startup import load_engine
 

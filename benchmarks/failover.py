@@ -10,9 +10,9 @@ from itertools import pairwise
 import psutil
 
 from benchmarks.rounds import Figures, show
-from sameseed.protocol.settings import DEFAULT_MODEL
-from tests.ops.clients import Call
-from tests.servers import Server, free_port, serve, wait_for
+from harness.clients import Call
+from harness.servers import Server, free_port, serve, wait_for
+from sameseed.core.settings import DEFAULT_MODEL
 
 STREAMS = 16
 BODY = {"prompt": "Once upon a time", "max_tokens": 64, "ignore_eos": True, "repetition_penalty": 1.2}

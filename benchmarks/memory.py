@@ -6,8 +6,8 @@ from concurrent.futures import ProcessPoolExecutor
 import psutil
 
 from benchmarks.rounds import Figures
+from sameseed.core.checkpoint import open_checkpoint
 from sameseed.kernels.cpu import NumbaKernels
-from sameseed.protocol.checkpoint import open_checkpoint
 from sameseed.workers.model.configs import spec_of
 from sameseed.workers.model.loader import load_decoder
 from sameseed.workers.model.weights import WeightFiles

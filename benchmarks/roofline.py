@@ -10,10 +10,10 @@ from numba import float32
 
 from benchmarks.rounds import Figures, alternate, seconds
 from sameseed.kernels.cpu.arena import Arena
-from sameseed.kernels.cpu.launch import Floats, FloatTable, compiled
-from sameseed.kernels.cpu.memory import load, prefetch, store
-from sameseed.kernels.cpu.team import Launch, Program, Team
-from sameseed.kernels.cpu.vectors import LANES, fma, full
+from sameseed.kernels.cpu.jit.launch import Floats, FloatTable, compiled
+from sameseed.kernels.cpu.jit.memory import load, prefetch, store
+from sameseed.kernels.cpu.jit.team import Launch, Program, Team
+from sameseed.kernels.cpu.jit.vectors import LANES, fma, full
 from sameseed.kernels.interface import Step
 from sameseed.kernels.operands import PAGE_TOKENS, Batch, KVCache
 from sameseed.workers import machine

@@ -8,15 +8,15 @@ import transformers
 
 from benchmarks.rounds import Figures, alternate, seconds
 from benchmarks.workloads import PENALTIES
+from sameseed.core.messages import Request, Sampling
+from sameseed.core.tokens.vocabulary import Vocabulary
+from sameseed.frontend.bias import normalize
 from sameseed.kernels.cpu import NumbaKernels
 from sameseed.kernels.operands import NONE, TOP_LOGPROBS, Rows, Samples
-from sameseed.protocol.bias import normalize
-from sameseed.protocol.messages import Request, Sampling
-from sameseed.protocol.vocabulary import Vocabulary
 from sameseed.workers import machine
 from sameseed.workers.rules import Rules
-from sameseed.workers.sequence import Sequence
-from sameseed.workers.slots import Slots
+from sameseed.workers.scheduling.sequence import Sequence
+from sameseed.workers.scheduling.slots import Slots
 
 ROWS, VOCABULARY, BANS, HALF_HISTORY = 32, 151_936, 65_929, 128
 

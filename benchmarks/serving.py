@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks import client
 from benchmarks.rounds import Figures
-from tests.servers import free_port, serve, wait_for
+from harness.servers import free_port, serve, wait_for
 
 SETTLE_SECONDS, IDLE_SECONDS = 2, 3
 

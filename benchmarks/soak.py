@@ -15,9 +15,9 @@ from typing import Any
 import psutil
 
 from benchmarks.rounds import Figures, show
-from tests.checkpoints import tiny_checkpoint
-from tests.ops.clients import Call, Faults
-from tests.servers import Server, free_port, serve, wait_for
+from harness.checkpoints import tiny_checkpoint
+from harness.clients import Call, Faults
+from harness.servers import Server, free_port, serve, wait_for
 
 Body = dict[str, Any]
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import jsonschema
 
+from harness.schemas import SCHEMAS
 from sameseed import LLM, Reply
-from sameseed.protocol.settings import DEFAULT_MODEL
-from tests.text.schemas import SCHEMAS
+from sameseed.core.settings import DEFAULT_MODEL
 
 REPLIES_FOR_EACH_SCHEMA = 20
 

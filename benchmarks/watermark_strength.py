@@ -17,9 +17,9 @@ import numpy as np
 from scipy import stats
 
 from sameseed import LLM
-from sameseed.protocol.checkpoint import open_checkpoint
-from sameseed.protocol.settings import DEFAULT_MODEL, Settings
-from sameseed.protocol.watermark import Detector
+from sameseed.core.checkpoint import open_checkpoint
+from sameseed.core.settings import DEFAULT_MODEL, Settings
+from sameseed.core.watermark import Detector
 
 KEY = 42
 LENGTHS = (10, 20, 30, 50, 75, 100, 150, 200)

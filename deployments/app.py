@@ -6,14 +6,14 @@ import ray
 from msgspec.structs import replace
 from ray import serve
 
-from sameseed.deployments.bias_cache import BiasCache
+from sameseed.core.checkpoint import Checkpoint
+from sameseed.core.settings import Settings
+from sameseed.deployments.bias_cache.bias_cache import BiasCache
 from sameseed.deployments.calls import slots_of
-from sameseed.deployments.engine_replica import EngineReplica
+from sameseed.deployments.client.router import CallerChoosesRouter
+from sameseed.deployments.engine.engine_replica import EngineReplica
 from sameseed.deployments.ingress import Ingress
 from sameseed.deployments.preflight import check_model, check_serve_args
-from sameseed.deployments.router import CallerChoosesRouter
-from sameseed.protocol.checkpoint import Checkpoint
-from sameseed.protocol.settings import Settings
 
 # Engines refuse overload themselves. Serve's own limit would queue it out of sight.
 UNLIMITED_REQUESTS = 100_000

@@ -9,10 +9,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from sameseed.protocol.messages import Failure, Output, Request
-from sameseed.protocol.options import OPTIONS
-from sameseed.protocol.settings import Settings
-from sameseed.workers.sizes import default_slots
+from sameseed.core.messages import Failure, Output, Request
+from sameseed.core.settings import Settings
+from sameseed.core.settings.options import OPTIONS
+from sameseed.workers.scheduling.sizes import default_slots
 
 HEARTBEATS_IN_A_STALL = 4
 # These change what an ingress accepts or how it answers, and nothing that it asks of an engine.

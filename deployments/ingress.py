@@ -6,11 +6,11 @@ from msgspec.structs import replace
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
-from sameseed.deployments.cluster_backend import ClusterBackend
-from sameseed.deployments.replica_process import prepare_process, without_torch
-from sameseed.protocol.checkpoint import open_checkpoint
-from sameseed.protocol.configuration import read_environment
-from sameseed.protocol.settings import Settings
+from sameseed.core.checkpoint import open_checkpoint
+from sameseed.core.settings import Settings
+from sameseed.core.settings.configuration import read_environment
+from sameseed.deployments.client.cluster_backend import ClusterBackend
+from sameseed.deployments.cluster.replica_process import prepare_process, without_torch
 
 
 class Ingress:
@@ -30,7 +30,7 @@ class Ingress:
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         with without_torch():
-            from sameseed.deployments.web import build_web_app  # the driver imports this file too
+            from sameseed.frontend.http import build_web_app  # the driver imports this file too
 
             checkpoint = open_checkpoint(self._settings.model, self._settings.revision)
             return build_web_app(self._settings, checkpoint, self._backend)

@@ -2,7 +2,7 @@
 
 from ray.serve.metrics import Counter, Gauge, Histogram
 
-from sameseed.protocol.messages import EngineStats
+from sameseed.core.messages import EngineStats
 
 PREFIX = "sameseed_"
 SECONDS = [0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 180, 600]

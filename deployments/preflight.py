@@ -3,12 +3,12 @@
 import socket
 from typing import Any
 
-from sameseed.protocol.checkpoint import Checkpoint, open_checkpoint
-from sameseed.protocol.configuration import check_values, make_settings, read_environment, refuse_given
-from sameseed.protocol.errors import SetupError
-from sameseed.protocol.settings import Settings
-from sameseed.protocol.watermark import read_keys
-from sameseed.workers.families import check_supported
+from sameseed.core.checkpoint import Checkpoint, open_checkpoint
+from sameseed.core.checkpoint.families import check_supported
+from sameseed.core.errors import SetupError
+from sameseed.core.settings import Settings
+from sameseed.core.settings.configuration import check_values, make_settings, read_environment, refuse_given
+from sameseed.core.watermark import read_keys
 
 
 def check_serve_args(args: dict[str, Any]) -> Settings:

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sameseed.core.errors import RequestError, SetupError
+    from sameseed.core.watermark import Detection, detect_watermark
     from sameseed.llm import LLM, Reply
-    from sameseed.protocol.errors import RequestError, SetupError
-    from sameseed.protocol.watermark import Detection, detect_watermark
 
 __all__ = ["LLM", "Detection", "Reply", "RequestError", "SetupError", "detect_watermark"]
 
@@ -14,10 +14,10 @@ __all__ = ["LLM", "Detection", "Reply", "RequestError", "SetupError", "detect_wa
 _HOMES = {
     "LLM": "sameseed.llm",
     "Reply": "sameseed.llm",
-    "RequestError": "sameseed.protocol.errors",
-    "SetupError": "sameseed.protocol.errors",
-    "Detection": "sameseed.protocol.watermark",
-    "detect_watermark": "sameseed.protocol.watermark",
+    "RequestError": "sameseed.core.errors",
+    "SetupError": "sameseed.core.errors",
+    "Detection": "sameseed.core.watermark",
+    "detect_watermark": "sameseed.core.watermark",
 }
 
 

@@ -10,7 +10,7 @@ from sameseed.commands.check import check
 from sameseed.commands.detect import detect
 from sameseed.commands.flags import spell_out_switches
 from sameseed.commands.serve import serve
-from sameseed.protocol.errors import SetupError
+from sameseed.core.errors import SetupError
 
 COULD_NOT_START = 2
 

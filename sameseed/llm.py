@@ -11,22 +11,22 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from sameseed.protocol import bias
-from sameseed.protocol.answer import Answer, Choice
-from sameseed.protocol.chat.calls import ToolCall
-from sameseed.protocol.chat.conversation import Conversation
-from sameseed.protocol.checkpoint import open_checkpoint
-from sameseed.protocol.configuration import make_settings, refuse_given
-from sameseed.protocol.dialects.base import as_prompts
-from sameseed.protocol.dialects.chat import ChatLogprobs
-from sameseed.protocol.dialects.completions import Prompts
-from sameseed.protocol.errors import RequestError
-from sameseed.protocol.fields import Fields
-from sameseed.protocol.messages import Logprob
-from sameseed.protocol.model import ServedModel
-from sameseed.protocol.plan import Plan, make_plan
-from sameseed.protocol.query import ALIASES, Options, Query
-from sameseed.protocol.settings import DEFAULT_MODEL
+from sameseed.core.checkpoint import open_checkpoint
+from sameseed.core.errors import RequestError
+from sameseed.core.messages import Logprob
+from sameseed.core.settings import DEFAULT_MODEL
+from sameseed.core.settings.configuration import make_settings, refuse_given
+from sameseed.frontend import bias
+from sameseed.frontend.body.fields import Fields
+from sameseed.frontend.chat.calls import ToolCall
+from sameseed.frontend.chat.conversation import Conversation
+from sameseed.frontend.dialects.base import as_prompts
+from sameseed.frontend.dialects.chat import ChatLogprobs
+from sameseed.frontend.dialects.completions import Prompts
+from sameseed.frontend.planning.model import ServedModel
+from sameseed.frontend.planning.plan import Plan, make_plan
+from sameseed.frontend.planning.query import ALIASES, Options, Query
+from sameseed.frontend.reply.answer import Answer, Choice
 
 Messages = Sequence[Mapping[str, Any]]
 

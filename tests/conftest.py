@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 from pathlib import Path
@@ -7,7 +8,7 @@ import pytest
 # torch's idle threads would spin on the cores that the engine and the servers need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-RAY_FOLDERS = {"api", "ops", "shipping"}
+RAY_FOLDERS = {"api", "deployments", "shipping"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -33,6 +34,37 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    from tests.checkpoints import tiny_checkpoint
+    from harness.checkpoints import tiny_checkpoint
 
     return tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tokenizer_named():
+    from tests.support.vocabularies import load_tokenizer
+
+    return functools.cache(load_tokenizer)
+
+
+@pytest.fixture(scope="session")
+def vocabulary_named(tokenizer_named, tmp_path_factory):
+    from tests.support.vocabularies import load_vocabulary
+
+    return functools.cache(lambda name: load_vocabulary(name, tokenizer_named, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def gpt2(vocabulary_named):
+    return vocabulary_named("gpt2")
+
+
+@pytest.fixture(scope="session")
+def small(vocabulary_named):
+    return vocabulary_named("bytes")
+
+
+@pytest.fixture
+def key_file(tmp_path):
+    path = tmp_path / "key"
+    path.write_text("42\n")
+    return str(path)

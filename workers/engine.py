@@ -2,18 +2,18 @@
 
 from dataclasses import asdict
 
+from sameseed.core.errors import RequestError
+from sameseed.core.messages import MAX_TOP_LOGPROBS, EngineStats, Output, Request
+from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.kernels.operands import Watermark
-from sameseed.protocol.errors import RequestError
-from sameseed.protocol.messages import MAX_TOP_LOGPROBS, EngineStats, Output, Request
-from sameseed.protocol.vocabulary import Vocabulary
 from sameseed.workers.model.decoder import Decoder
-from sameseed.workers.pages import Pages
 from sameseed.workers.rules import Rules
-from sameseed.workers.runner import Runner
-from sameseed.workers.scheduler import Scheduler
-from sameseed.workers.sequence import Sequence
-from sameseed.workers.sizes import Sizes
-from sameseed.workers.slots import Slots
+from sameseed.workers.running.runner import Runner
+from sameseed.workers.scheduling.pages import Pages
+from sameseed.workers.scheduling.scheduler import Scheduler
+from sameseed.workers.scheduling.sequence import Sequence
+from sameseed.workers.scheduling.sizes import Sizes
+from sameseed.workers.scheduling.slots import Slots
 
 
 class Engine:

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 
 import torch
 
+from sameseed.core.checkpoint import Checkpoint
+from sameseed.core.errors import SetupError
+from sameseed.core.fingerprint import fingerprint
+from sameseed.core.settings import Settings
+from sameseed.core.tokens.vocabulary import Vocabulary
+from sameseed.core.watermark import read_keys
 from sameseed.kernels.interface import Kernels
 from sameseed.kernels.operands import Watermark
-from sameseed.protocol.checkpoint import Checkpoint
-from sameseed.protocol.errors import SetupError
-from sameseed.protocol.fingerprint import fingerprint
-from sameseed.protocol.settings import Settings
-from sameseed.protocol.vocabulary import Vocabulary
-from sameseed.protocol.watermark import read_keys
 from sameseed.workers import machine
 from sameseed.workers.check.suites import check_briefly
 from sameseed.workers.engine import Engine
@@ -20,7 +20,7 @@ from sameseed.workers.model.configs import spec_of
 from sameseed.workers.model.decoder import Decoder
 from sameseed.workers.model.loader import load_decoder
 from sameseed.workers.model.weights import WeightFiles
-from sameseed.workers.sizing import choose_sizes
+from sameseed.workers.running.sizing import choose_sizes
 
 _WHOLE_HISTORY = 2**31 - 1
 

@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from sameseed.deployments.batch.addresses import Address
-from sameseed.deployments.batch.outputs import Origin, open_output
-from sameseed.deployments.batch.source import open_source
-from sameseed.deployments.batch.tally import Tally
+from sameseed.core.checkpoint import Checkpoint
+from sameseed.core.errors import SetupError
+from sameseed.core.settings import Settings
+from sameseed.core.settings.configuration import refuse_given
 from sameseed.deployments.cluster import connected
 from sameseed.deployments.preflight import check_model, check_port
-from sameseed.protocol.batch.lines import Line
-from sameseed.protocol.batch.results import failure
-from sameseed.protocol.checkpoint import Checkpoint
-from sameseed.protocol.configuration import refuse_given
-from sameseed.protocol.errors import SetupError
-from sameseed.protocol.settings import Settings
+from sameseed.frontend.batch.addresses import Address
+from sameseed.frontend.batch.lines import Line
+from sameseed.frontend.batch.outputs import Origin, open_output
+from sameseed.frontend.batch.results import failure
+from sameseed.frontend.batch.source import open_source
+from sameseed.frontend.batch.tally import Tally
 
 Report = Callable[[str], None]
 Run = Callable[[Iterator[Line], Tally, Settings, Checkpoint, Report], None]

@@ -16,19 +16,19 @@ from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
+from sameseed.core.checkpoint import Checkpoint
+from sameseed.core.errors import SetupError
+from sameseed.core.settings import Settings
 from sameseed.deployments import app
-from sameseed.deployments.batch.feeder import Feeder
-from sameseed.deployments.batch.tally import Tally
-from sameseed.deployments.bias_cache import BiasCache
-from sameseed.deployments.cluster_backend import ClusterBackend
-from sameseed.deployments.launch import SERVE_LOGGING, running
-from sameseed.deployments.replica_process import without_torch
-from sameseed.deployments.web.service import Answered, Service
-from sameseed.protocol.batch.lines import Line
-from sameseed.protocol.checkpoint import Checkpoint
-from sameseed.protocol.errors import SetupError
-from sameseed.protocol.settings import Settings
-from sameseed.workers.sizes import default_slots
+from sameseed.deployments.bias_cache.bias_cache import BiasCache
+from sameseed.deployments.client.cluster_backend import ClusterBackend
+from sameseed.deployments.cluster.launch import SERVE_LOGGING, running
+from sameseed.deployments.cluster.replica_process import without_torch
+from sameseed.frontend.batch.feeder import Feeder
+from sameseed.frontend.batch.lines import Line
+from sameseed.frontend.batch.tally import Tally
+from sameseed.frontend.service.service import Answered, Service
+from sameseed.workers.scheduling.sizes import default_slots
 
 # One line in each slot and one waiting for it. To an autoscaler, that is a call for more replicas.
 LINES_FOR_A_SLOT = 2

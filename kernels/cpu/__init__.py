@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from sameseed.kernels.cpu import attention as attention_kernels
-from sameseed.kernels.cpu import matrices, rowwise, sampler
+from sameseed.kernels.cpu import matrices, rowwise
 from sameseed.kernels.cpu.arena import Arena
-from sameseed.kernels.cpu.launch import compiled
-from sameseed.kernels.cpu.noise import WatermarkFields
-from sameseed.kernels.cpu.team import Launch, Program, Team
+from sameseed.kernels.cpu.jit.launch import compiled
+from sameseed.kernels.cpu.jit.team import Launch, Program, Team
+from sameseed.kernels.cpu.jit.vectors import LANES
+from sameseed.kernels.cpu.sampler import sampler
+from sameseed.kernels.cpu.sampler.noise import WatermarkFields
 from sameseed.kernels.cpu.tiles import TILE_ROWS
-from sameseed.kernels.cpu.vectors import LANES
 from sameseed.kernels.interface import Kernels, Step
 from sameseed.kernels.operands import (
     PAGE_TOKENS,

@@ -11,11 +11,9 @@ from typing import Annotated, Any, NamedTuple
 from numba import float32
 
 from sameseed.kernels.cpu.elementary import capped, exp
-from sameseed.kernels.cpu.launch import Floats, FloatTable, Integers
-from sameseed.kernels.cpu.memory import load, load_first, present, store, store_first
-from sameseed.kernels.cpu.rowwise import NormFields, normalize
-from sameseed.kernels.cpu.tiles import TILE_ROWS, add_product, any_height, next_height
-from sameseed.kernels.cpu.vectors import (
+from sameseed.kernels.cpu.jit.launch import Floats, FloatTable, Integers
+from sameseed.kernels.cpu.jit.memory import load, load_first, present, store, store_first
+from sameseed.kernels.cpu.jit.vectors import (
     LANES,
     at_least,
     fma,
@@ -28,6 +26,8 @@ from sameseed.kernels.cpu.vectors import (
     total,
     where,
 )
+from sameseed.kernels.cpu.rowwise import NormFields, normalize
+from sameseed.kernels.cpu.tiles import TILE_ROWS, add_product, any_height, next_height
 from sameseed.kernels.operands import MAX_HEAD_SIZE, NONE, PAGE_TOKENS
 
 assert PAGE_TOKENS == LANES

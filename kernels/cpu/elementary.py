@@ -5,7 +5,7 @@ from typing import Any
 
 from numba import float32, int32
 
-from sameseed.kernels.cpu.vectors import at_least, at_most, fma, full, inline, reinterpret, where
+from sameseed.kernels.cpu.jit.vectors import at_least, at_most, fma, full, inline, reinterpret, where
 
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which lands in the low bits
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact

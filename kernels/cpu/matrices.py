@@ -12,10 +12,10 @@ from numba import float32
 from numba.extending import intrinsic
 from torch import Tensor
 
-from sameseed.kernels.cpu.launch import BFLOAT16, FLOAT16, Floats, FloatTable, Integers, Weights
-from sameseed.kernels.cpu.memory import load_first, prefetch, present, store_first
+from sameseed.kernels.cpu.jit.launch import BFLOAT16, FLOAT16, Floats, FloatTable, Integers, Weights
+from sameseed.kernels.cpu.jit.memory import load_first, prefetch, present, store_first
+from sameseed.kernels.cpu.jit.vectors import FLOATS, LANES, full, instruction, lane, shuffled
 from sameseed.kernels.cpu.tiles import add_product, any_height, next_height
-from sameseed.kernels.cpu.vectors import FLOATS, LANES, full, instruction, lane, shuffled
 
 _HALF = LANES // 2
 _AHEAD = 128 * LANES

@@ -6,9 +6,9 @@ from typing import Annotated, Any, NamedTuple
 from numba import float32
 
 from sameseed.kernels.cpu.elementary import capped, gelu_tanh, silu
-from sameseed.kernels.cpu.launch import Floats, FloatTable, Integers
-from sameseed.kernels.cpu.memory import load_first, present, store_first
-from sameseed.kernels.cpu.vectors import LANES, fma, full, inline, lane_numbers, total, where
+from sameseed.kernels.cpu.jit.launch import Floats, FloatTable, Integers
+from sameseed.kernels.cpu.jit.memory import load_first, present, store_first
+from sameseed.kernels.cpu.jit.vectors import LANES, fma, full, inline, lane_numbers, total, where
 from sameseed.kernels.operands import NONE
 
 

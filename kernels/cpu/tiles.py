@@ -8,7 +8,7 @@ from typing import Any
 from numba import types
 from numba.extending import intrinsic
 
-from sameseed.kernels.cpu.vectors import FLOATS, fused, inline, instruction, repeated
+from sameseed.kernels.cpu.jit.vectors import FLOATS, fused, inline, instruction, repeated
 
 TILE_ROWS = 6  # with two operands and a constant, this fills AVX2's 16 registers
 

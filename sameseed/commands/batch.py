@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from sameseed.commands.flags import with_settings
 from sameseed.commands.terminal import interrupt_on_signals, say
-from sameseed.protocol.configuration import read_environment, refuse_given
-from sameseed.protocol.options import OPTIONS
-from sameseed.protocol.settings import Settings
+from sameseed.core.settings import Settings
+from sameseed.core.settings.configuration import read_environment, refuse_given
+from sameseed.core.settings.options import OPTIONS
 
 SOME_FAILED, NONE_RAN, INTERRUPTED = 1, 2, 130
 

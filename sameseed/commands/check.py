@@ -7,7 +7,7 @@ import typer
 
 from sameseed.commands.flags import with_settings
 from sameseed.commands.terminal import say
-from sameseed.protocol.settings import Settings
+from sameseed.core.settings import Settings
 
 if TYPE_CHECKING:
     from sameseed.workers.check.finding import Finding
@@ -18,8 +18,8 @@ SETTINGS = ("model", "revision", "device", "kernels", "dtype", "threads", "max_m
 @with_settings(SETTINGS, model_argument=True)
 def check(settings: Settings) -> None:
     """Compare each kernel with the reference, and each reply with itself however it is scheduled."""
-    from sameseed.protocol.checkpoint import open_checkpoint
-    from sameseed.protocol.vocabulary import Vocabulary
+    from sameseed.core.checkpoint import open_checkpoint
+    from sameseed.core.tokens.vocabulary import Vocabulary
     from sameseed.workers.check.suites import check_fully
     from sameseed.workers.startup import choose_kernels, load_model, watermark_of
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 import typer
 
-from sameseed.protocol.configuration import load_settings, read_environment
-from sameseed.protocol.errors import RequestError, SetupError
-from sameseed.protocol.options import OPTIONS
+from sameseed.core.errors import RequestError, SetupError
+from sameseed.core.settings.configuration import load_settings, read_environment
+from sameseed.core.settings.options import OPTIONS
 
 
 def _setting(name: str) -> Any:
@@ -32,9 +32,9 @@ def detect(
     encoding: Annotated[str | None, typer.Option(help="The file's, if it is not Unicode.")] = None,
 ) -> None:
     """Look for a watermark in one reply, and print the result as JSON. Loads no model weights."""
-    from sameseed.protocol.checkpoint import open_checkpoint
-    from sameseed.protocol.watermark import Detector
-    from sameseed.protocol.watermark.files import read_reply
+    from sameseed.core.checkpoint import open_checkpoint
+    from sameseed.core.watermark import Detector
+    from sameseed.core.watermark.files import read_reply
 
     flags = {
         "model": model,

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from sameseed.protocol.configuration import load_settings
-from sameseed.protocol.options import BOOLEANS, OPTIONS, Option
+from sameseed.core.settings.configuration import load_settings
+from sameseed.core.settings.options import BOOLEANS, OPTIONS, Option
 
 Command = Callable[..., None]
 Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of settings.")]

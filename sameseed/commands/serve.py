@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from sameseed.commands.flags import with_settings
 from sameseed.commands.terminal import interrupt_on_signals, say
-from sameseed.protocol.options import OPTIONS
-from sameseed.protocol.settings import Settings
+from sameseed.core.settings import Settings
+from sameseed.core.settings.options import OPTIONS
 
 APPLICATION = "sameseed"
 
@@ -33,7 +33,7 @@ def _serve(settings: Settings) -> None:
     with connected(settings):
         # Ray reads the environment that `connected` prepares when it is first imported.
         from sameseed.deployments.app import http_application
-        from sameseed.deployments.launch import report_health, running, serving_http
+        from sameseed.deployments.cluster.launch import report_health, running, serving_http
 
         application = http_application(settings, checkpoint)
         with serving_http(settings), running(application, APPLICATION, settings, report=say):

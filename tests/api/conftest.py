@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.servers import ray_cluster
+from harness.servers import ray_cluster
 
 
 @pytest.fixture(scope="package")

@@ -5,14 +5,14 @@ import json
 import jsonschema
 import pytest
 
+from harness.checkpoints import tiny_checkpoint
+from harness.tokenizers import CHATML, byte_level_tokenizer
 from sameseed import LLM
-from sameseed.protocol.chat.calls import CallReader
-from sameseed.protocol.chat.formats import HERMES, LLAMA3, MISTRAL
-from sameseed.protocol.messages import Request
+from sameseed.core.messages import Request
+from sameseed.frontend.chat.calls import CallReader
+from sameseed.frontend.chat.formats import HERMES, LLAMA3, MISTRAL
 from tests.api.client import user
-from tests.api.models import END, SCHEMAS, closed, tools
-from tests.checkpoints import tiny_checkpoint
-from tests.tokenizers import CHATML, byte_level_tokenizer
+from tests.support.models import END, SCHEMAS, closed, tools
 
 ROLL = '{"name": "roll", "arguments": {"sides": 6}}'
 TRICKY = r'{"city": "\"}}</tool_call>"}'

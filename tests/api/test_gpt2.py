@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 
+from harness.checkpoints import GPT2
+from harness.servers import serve
 from tests.api.client import CHAT, COMPLETIONS, Client, user
-from tests.checkpoints import GPT2
-from tests.servers import serve
 
 CAT = {"logit_bias": {"3797": 100}}
 

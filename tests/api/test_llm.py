@@ -11,12 +11,12 @@ import jsonschema
 import numpy as np
 import pytest
 
+from harness.checkpoints import tiny_checkpoint
+from harness.servers import wait_for
+from harness.tokenizers import byte_level_tokenizer, reasoning_tokenizer, sentencepiece_tokenizer
 from sameseed import LLM, RequestError, SetupError
 from tests.api.client import user
-from tests.api.models import END, WEATHER, closed
-from tests.checkpoints import tiny_checkpoint
-from tests.servers import wait_for
-from tests.tokenizers import byte_level_tokenizer, reasoning_tokenizer, sentencepiece_tokenizer
+from tests.support.models import END, WEATHER, closed
 
 
 @pytest.fixture(scope="module")

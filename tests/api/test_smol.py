@@ -7,9 +7,9 @@ import pydantic
 import pytest
 import regex
 
+from harness.checkpoints import SMOL
+from harness.servers import serve
 from tests.api.client import CHAT, Client, user
-from tests.checkpoints import SMOL
-from tests.servers import serve
 
 REPEAT = "请重复：第五项修炼 😀"
 

@@ -13,10 +13,10 @@ import typer
 import yaml
 from jsonschema import Draft4Validator
 
+from harness.servers import ROOT
 from sameseed import cli
+from sameseed.core.settings.configuration import make_settings
 from sameseed.deployments.batch import job
-from sameseed.protocol.configuration import make_settings
-from tests.servers import ROOT
 
 SERVICES, JOBS = ["cpu", "gpu"], ["cpu-batch", "gpu-batch"]
 

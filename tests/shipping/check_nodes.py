@@ -6,10 +6,10 @@ import psutil
 import pytest
 import yaml
 
-from tests.batch.support import jsonl, results
-from tests.ops.clients import Call
-from tests.servers import ROOT, START_SECONDS, Server, free_port, wait_for
+from harness.clients import Call
+from harness.servers import ROOT, START_SECONDS, Server, free_port, wait_for
 from tests.shipping.nodes import three_nodes
+from tests.support.batches import jsonl, results
 
 LINES, FIRST_HELD = 24, 12
 REPLY = {"max_tokens": 24, "ignore_eos": True, "logprobs": 1, "return_token_ids": True}

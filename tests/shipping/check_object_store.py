@@ -9,9 +9,9 @@ import fsspec
 import psutil
 import pytest
 
-from tests.batch.support import jsonl, results
-from tests.servers import COMMAND, START_SECONDS, free_port, survivors, wait_for
+from harness.servers import COMMAND, START_SECONDS, free_port, survivors, wait_for
 from tests.shipping.nodes import three_nodes
+from tests.support.batches import jsonl, results
 
 KEY, SECRET = "test-key", "test-secret"
 LINES, FIRST_HELD = 12, 8

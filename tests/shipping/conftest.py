@@ -1,6 +1,6 @@
 import pytest
 
-from tests.ops.clients import Faults
+from harness.clients import Faults
 
 
 @pytest.fixture(scope="module")

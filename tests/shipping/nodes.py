@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.servers import ROOT, START_SECONDS, free_port
+from harness.servers import ROOT, START_SECONDS, free_port
 
 BIN = Path(sys.executable).parent
 

@@ -5,11 +5,11 @@ import yaml
 from ray.serve import Application
 from ray.serve.schema import ServeDeploySchema
 
+from harness.servers import ROOT
+from sameseed.core.errors import SetupError
+from sameseed.core.settings.configuration import make_settings
 from sameseed.deployments import app, metrics
 from sameseed.deployments.cluster import SERVE_TUNING
-from sameseed.protocol.configuration import make_settings
-from sameseed.protocol.errors import SetupError
-from tests.servers import ROOT
 
 CONFIGS = sorted(set((ROOT / "configs").glob("*.yaml")) - {ROOT / "configs/kustomization.yaml"})
 every_config = pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)

@@ -5,17 +5,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from msgspec import json, structs
+import numpy as np
+from msgspec import structs
 
+from sameseed.core.messages import Output, Request, Sampling
+from sameseed.core.tokens.packing import pack_bias
+from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.kernels.operands import PAGE_TOKENS, Watermark
-from sameseed.protocol.bias import normalize
-from sameseed.protocol.messages import Output, Request, Sampling
-from sameseed.protocol.vocabulary import Vocabulary
 from sameseed.workers.check.finding import Finding
 from sameseed.workers.engine import Engine
 from sameseed.workers.model.decoder import Decoder
-from sameseed.workers.pages import pages_for
-from sameseed.workers.sizes import Sizes
+from sameseed.workers.scheduling.pages import pages_for
+from sameseed.workers.scheduling.sizes import Sizes
 
 FEWEST_PROMPT_TOKENS = 2 * PAGE_TOKENS  # with fewer, nothing would be cached or preempted
 
@@ -144,7 +145,9 @@ def mixed_requests(
         )
 
     def bias(value: float) -> Any:
-        return normalize(json.encode([[favourite, value]]), vocabulary.size)
+        named = np.arange(vocabulary.size) == favourite
+        values = np.full(vocabulary.size, value, np.float32)
+        return pack_bias(np.zeros_like(named), named, values, "logit_bias")
 
     short = min(prompt_tokens, PAGE_TOKENS)
     return [

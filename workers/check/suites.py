@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import chain
 
+from sameseed.core.errors import SetupError
+from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.kernels.operands import Watermark
-from sameseed.protocol.errors import SetupError
-from sameseed.protocol.vocabulary import Vocabulary
 from sameseed.workers.check.finding import Finding
 from sameseed.workers.check.kernels import compare_kernels
 from sameseed.workers.check.promise import FEWEST_PROMPT_TOKENS, Promise, mixed_requests

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from sameseed.core.checkpoint import Checkpoint
+from sameseed.core.checkpoint.families import check_supported
+from sameseed.core.errors import SetupError
 from sameseed.kernels.operands import MAX_HEAD_SIZE, Activation
-from sameseed.protocol.checkpoint import Checkpoint
-from sameseed.protocol.errors import SetupError
-from sameseed.workers.families import check_supported
 from sameseed.workers.model.spec import LayerSpec, ModelSpec, Rope
 
 _ACTIVATIONS: dict[str, Activation] = {

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from sameseed.protocol.errors import SetupError
+from sameseed.core.errors import SetupError
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _PREFIX = re.compile(r"^(model\.|transformer\.|language_model\.)+")

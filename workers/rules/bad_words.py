@@ -6,9 +6,9 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from sameseed.protocol.bias.masks import Flags, Mask, pack
-from sameseed.protocol.text.phrases import Phrases
-from sameseed.protocol.vocabulary import Vocabulary
+from sameseed.core.tokens.masks import Flags, Mask, pack
+from sameseed.core.tokens.phrases import Phrases
+from sameseed.core.tokens.vocabulary import Vocabulary
 
 # For each list of words. A mask is 19 kB with 152,000 tokens.
 CACHED_STATES, CACHED_STARTS = 256, 1024

@@ -6,12 +6,12 @@ from functools import lru_cache
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from sameseed.protocol.bias.masks import Mask, holds, mask_of
-from sameseed.protocol.errors import RequestError
-from sameseed.protocol.grammar import explain
-from sameseed.protocol.messages import Reasoning, Request
-from sameseed.protocol.text.scanner import Cursor, Phase
-from sameseed.protocol.vocabulary import Vocabulary
+from sameseed.core.errors import RequestError
+from sameseed.core.messages import Reasoning, Request
+from sameseed.core.tokens.grammar_errors import explain
+from sameseed.core.tokens.masks import Mask, holds, mask_of
+from sameseed.core.tokens.scanner import Cursor, Phase
+from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.workers.rules.bad_words import BadWords, shared_bad_words
 
 # Ten times llguidance's default, which plain patterns such as (\w+\s?){1,300} exceed.

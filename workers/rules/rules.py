@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from sameseed.protocol.bias.masks import Mask, holds, mask_of
-from sameseed.protocol.errors import RequestError
-from sameseed.protocol.messages import Finish, Request
-from sameseed.protocol.text.scanner import Phase, Scanner
-from sameseed.protocol.vocabulary import Vocabulary
+from sameseed.core.errors import RequestError
+from sameseed.core.messages import Finish, Request
+from sameseed.core.tokens.masks import Mask, holds, mask_of
+from sameseed.core.tokens.scanner import Phase, Scanner
+from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.workers.rules.bad_words import BadWords, shared_bad_words
 
 if TYPE_CHECKING:

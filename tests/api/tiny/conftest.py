@@ -2,11 +2,11 @@
 
 import pytest
 
+from harness.checkpoints import tiny_checkpoint
+from harness.servers import serve
 from sameseed import LLM
 from tests.api.client import Client
-from tests.api.models import agent_tokenizer
-from tests.checkpoints import tiny_checkpoint
-from tests.servers import serve
+from tests.support.models import agent_tokenizer
 
 KEY = "first-secret-key"
 NAME = "team/tiny"

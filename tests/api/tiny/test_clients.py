@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.api.models import END
+from tests.support.models import END
 
 RECORDED = [
     json.loads(line) for line in Path(__file__).with_name("client_bodies.jsonl").read_text().splitlines()

@@ -7,8 +7,8 @@ import re
 import pytest
 
 from tests.api.client import user
-from tests.api.models import END
 from tests.api.tiny.conftest import NAME
+from tests.support.models import END
 
 TRITON = f"/v2/models/{NAME}/generate"
 TRITON_STREAM = "/v2/models/ensemble/versions/1/generate_stream"

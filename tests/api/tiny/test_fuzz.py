@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.api.client import CHAT, COMPLETIONS, user
-from tests.api.models import tools
+from tests.support.models import tools
 
 CALL = {"id": "1", "function": {"name": "roll", "arguments": "{}"}}
 HISTORY = [*user([{"type": "text", "text": "Hi"}]), {"role": "assistant", "tool_calls": [CALL]}, *user("So?")]

@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from harness.servers import wait_for
 from tests.api.client import CHAT, COMPLETIONS, user
 from tests.api.tiny.conftest import CONTEXT, KEY
-from tests.servers import wait_for
 
 
 @contextmanager

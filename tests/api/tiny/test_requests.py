@@ -8,10 +8,10 @@ from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
 
-from sameseed.protocol.fields import TABLE
+from sameseed.frontend.body.fields import TABLE
 from tests.api.client import CHAT, COMPLETIONS, user
-from tests.api.models import END
 from tests.api.tiny.conftest import CONTEXT, NAME
+from tests.support.models import END
 
 SAMPLED = {"temperature": 1, "max_tokens": 12, "ignore_eos": True}
 

@@ -9,8 +9,8 @@ import pydantic
 import pytest
 
 from tests.api.client import CHAT, user
-from tests.api.models import END, SCHEMAS, closed, tools
 from tests.api.tiny.conftest import NAME
+from tests.support.models import END, SCHEMAS, closed, tools
 
 BRIEF = {"logit_bias": {str(END): 100}, "temperature": 1, "seed": 1, "reasoning_max_tokens": 0}
 

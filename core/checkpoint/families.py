@@ -1,0 +1,15 @@
+"""Which models we serve. Light enough to be asked before anything is downloaded or imported."""
+
+from typing import Any
+
+from sameseed.core.errors import SetupError
+
+FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3_text", "gpt2")
+
+
+def check_supported(config: dict[str, Any]) -> None:
+    family = config.get("model_type")
+    if family not in FAMILIES:
+        raise SetupError(f"the model family {family!r} is not supported; these are: {', '.join(FAMILIES)}")
+    if config.get("quantization_config"):
+        raise SetupError("quantized models are not supported: use bfloat16, float16 or float32 weights")

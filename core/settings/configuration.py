@@ -1,0 +1,148 @@
+"""Settings from a file, the environment and flags, checked alone and against each other."""
+
+import codecs
+import difflib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sameseed.core.errors import SetupError
+from sameseed.core.settings.options import OPTIONS, VARIABLE_PREFIX, Option
+from sameseed.core.settings.settings import Settings
+
+# Kubernetes sets such variables in every pod for each Service, so also for one whose name starts like ours.
+SERVICE_LINK = re.compile(r"\w+(_SERVICE_(HOST|PORT\w*)=.*|_PORT_\d+_(TCP|UDP)\w*=.*|_PORT=(tcp|udp)://.*)")
+
+
+def make_settings(**values: Any) -> Settings:
+    """Check Python values. The environment plays no part."""
+    settings = Settings(**check_values(values))
+    _refuse_contradictions(settings)
+    _refuse_ineffective(settings)
+    return settings
+
+
+def load_settings(config: Path | None = None, flags: Mapping[str, str] | None = None) -> Settings:
+    """A flag beats the environment, which beats the file. `flags` holds text, by setting name."""
+    values = read_config(config) if config else {}
+    values |= read_environment()
+    for name, text in (flags or {}).items():
+        values[name] = OPTIONS[name].parse(text, OPTIONS[name].flag)
+    return make_settings(**values)
+
+
+def check_values(values: Mapping[Any, Any], source: str = "") -> dict[str, Any]:
+    return {name: _option(name, source).check(value, source) for name, value in values.items()}
+
+
+def read_environment() -> dict[str, Any]:
+    by_variable = {option.variable: option for option in OPTIONS.values()}
+    values = {}
+    for variable, text in os.environ.items():
+        if not variable.startswith(VARIABLE_PREFIX) or SERVICE_LINK.fullmatch(f"{variable}={text}"):
+            continue
+        if variable not in by_variable:
+            hint = _suggestion(variable.upper(), by_variable, cutoff=0.8)
+            raise SetupError(f"The environment variable {variable!r} is not a setting.{hint}")
+        values[by_variable[variable].name] = by_variable[variable].parse(text, variable)
+    return values
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.load(_decode(path.read_bytes()), _UniqueKeyLoader)
+    except OSError as error:
+        raise SetupError(f"The config file {path} cannot be read: {error.strerror}.") from None
+    except _RepeatedKey as error:
+        raise SetupError(f"{path}, {error}.") from None
+    except yaml.MarkedYAMLError as error:  # its own message quotes the text, which may be a secret
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise SetupError(f"{path}, line {line}: this is not valid YAML.") from None
+    except (yaml.YAMLError, ValueError):
+        raise SetupError(f"The config file {path} is not YAML text in UTF-8 or UTF-16.") from None
+    if not isinstance(values, dict | None):
+        raise SetupError(f"The config file {path} must hold lines of the form `setting: value`.")
+    return check_values(values or {}, str(path))
+
+
+def refuse_given(settings: Settings, names: Iterable[str], reason: str) -> None:
+    """Refuse any of these settings that is not at its default, because it has no effect `reason`."""
+    for name in names:
+        if getattr(settings, name) != OPTIONS[name].default:
+            raise SetupError(f"{name} has no effect {reason}.")
+
+
+def _option(name: Any, source: str) -> Option:
+    if name not in OPTIONS:
+        where = f" (from {source})" if source else ""
+        raise SetupError(f"{name!r} is not a setting{where}.{_suggestion(str(name).lower(), OPTIONS)}")
+    return OPTIONS[name]
+
+
+def _suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    if 0 in data[:2]:  # UTF-16 with no mark: the first character is ASCII, so one of its bytes is zero
+        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
+    return data.decode("utf-8-sig")
+
+
+class _RepeatedKey(Exception):
+    pass
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML would let the second of two equal keys win in silence."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise _RepeatedKey(f"line {key.start_mark.line + 1}: {key.value!r} is given twice")
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _refuse_contradictions(settings: Settings) -> None:
+    for low, high in (
+        ("max_model_len", "kv_cache_tokens"),
+        ("min_replicas", "max_replicas"),
+        ("ingress_replicas", "max_ingress_replicas"),
+    ):
+        least, most = getattr(settings, low), getattr(settings, high)
+        if least is not None and most is not None and most < least:
+            raise SetupError(f"{high} ({most}) must be at least {low} ({least}).")
+    if settings.replicas is not None and settings.max_replicas is not None:
+        raise SetupError("replicas fixes the count and max_replicas lets it vary. Give only one of them.")
+    if (settings.reasoning_start is None) != (settings.reasoning_end is None):
+        raise SetupError("reasoning_start and reasoning_end must be given together.")
+    if settings.kernels == "numba" and settings.device == "cuda":
+        raise SetupError("kernels numba run on the CPU, not on device cuda.")
+    if settings.metrics_port == settings.port:
+        raise SetupError(f"metrics_port and port are both {settings.port}.")
+
+
+def _refuse_ineffective(settings: Settings) -> None:
+    if settings.watermark_key_file is None:
+        watermark = [name for name, option in OPTIONS.items() if option.group == "Watermark"]
+        refuse_given(settings, watermark, "without watermark_key_file")
+    if settings.watermark_algorithm == "gumbel":
+        refuse_given(settings, ["watermark_alpha"], "unless watermark_algorithm is dual_key_gumbel")
+    if settings.watermark_dedup == "none":
+        refuse_given(settings, ["watermark_history"], "when watermark_dedup is none")
+    if settings.max_replicas is None:
+        refuse_given(settings, ["min_replicas"], "without max_replicas")
+    if settings.max_replicas is None and settings.max_ingress_replicas is None:
+        delays = ["upscale_delay", "downscale_delay"]
+        refuse_given(settings, delays, "without max_replicas or max_ingress_replicas")
+    if settings.ray_address is not None:
+        refuse_given(settings, ["metrics_port"], "with ray_address: that cluster has its own metrics port")

@@ -1,0 +1,170 @@
+"""Read a reply token by token. The engine and the renderer both do, so they cannot disagree on it."""
+
+from codecs import utf_8_decode
+from typing import Literal
+
+from msgspec import Struct
+
+from sameseed.core.messages import Finish, Reasoning, Request
+from sameseed.core.tokens.phrases import Phrases
+from sameseed.core.tokens.vocabulary import Vocabulary
+
+# A reply is "opening" while it may still turn out to begin with the start marker.
+Phase = Literal["opening", "reasoning", "answer"]
+
+MAX_LEADING_WHITESPACE = 16
+# Tokens that each finish one character and begin another must not put off the end marker for ever.
+MAX_WAIT_FOR_CHARACTER = 8
+END, LENGTH = Finish("stop"), Finish("length")
+
+
+class Cursor(Struct, gc=False):
+    """All that matters of a reply so far. A shallow copy is a snapshot. Offsets count characters."""
+
+    phase: Phase
+    tokens: int = 0
+    finish: Finish | None = None
+    length: int = 0  # of the complete characters
+    unfinished: bytes = b""  # the start of the next character
+    stop_tail: str = ""
+    stop_span: tuple[int, int] | None = None
+    marker_tail: str = ""
+    reasoning_from: int | None = None  # the end of the start marker
+    closing_span: tuple[int, int] | None = None  # of the end marker
+    reasoning_tokens: int = 0
+    forcing: int | None = None  # which of the end marker's tokens has to come next
+    capped: bool = False
+
+
+class Scanner:
+    """Moves cursors. `render=False` skips the decoding unless a stop string or a marker needs it."""
+
+    def __init__(self, request: Request, vocabulary: Vocabulary, *, render: bool) -> None:
+        self._min_tokens, self._max_tokens = request.min_tokens, request.max_tokens
+        self._pieces = vocabulary.visible(request.skip_special_tokens)
+        self._stops = Phrases(request.stop)
+        self._endings = {token: Finish("stop", token) for token in request.stop_token_ids}
+        if not request.ignore_eos:
+            self._endings |= dict.fromkeys(vocabulary.end_tokens, END)
+        self._markers = _Markers(request.reasoning, self._pieces) if request.reasoning else None
+        self._decodes = bool(render or self._stops.sorted or self._markers)
+
+    def start(self) -> Cursor:
+        cursor = self._markers.start() if self._markers else Cursor("answer")
+        if self._max_tokens <= 0:
+            cursor.finish = LENGTH
+        return cursor
+
+    def push(self, cursor: Cursor, token: int) -> str:
+        """Move past one token, and return the characters that it completes. A stop token has none."""
+        cursor.tokens += 1
+        if token in self._endings:
+            cursor.finish = self._endings[token]
+            return ""
+        text = self._read(cursor, token) if self._decodes else ""
+        if cursor.tokens >= self._max_tokens and cursor.finish is None:
+            cursor.finish = LENGTH
+        return text
+
+    def _read(self, cursor: Cursor, token: int) -> str:
+        markers = self._markers if cursor.phase != "answer" else None
+        symbol = markers.symbols.get(token, "") if markers else ""
+        data = cursor.unfinished + self._pieces[token]
+        text, used = utf_8_decode(data, "replace", bool(symbol))
+        cursor.unfinished = data[used:]
+        cursor.length += len(text)
+        answer = markers.read(cursor, token, text + symbol) if markers else text
+        if answer and self._stops.sorted:
+            self._seek_stop(cursor, answer)
+        return text
+
+    def _seek_stop(self, cursor: Cursor, text: str) -> None:
+        if cursor.tokens > self._min_tokens and (match := self._stops.find(cursor.stop_tail, text)):
+            stop, rest = match
+            cursor.stop_span = (cursor.length - rest - len(stop), cursor.length - rest)
+            cursor.finish = Finish("stop", stop)
+        cursor.stop_tail = self._stops.tail(cursor.stop_tail + text)
+
+
+class _Markers:
+    """Finds the reasoning's markers in the text, whichever tokens spell them, and keeps to its budget."""
+
+    def __init__(self, reasoning: Reasoning, pieces: tuple[bytes, ...]) -> None:
+        self._reasoning, self._pieces = reasoning, pieces
+        # A marker's skipped tokens have no text to seek, so lone surrogates, never in text, stand for them.
+        skipped = sorted({token for token in reasoning.start + reasoning.end if not pieces[token]})
+        self.symbols = {token: chr(0xD800 + index) for index, token in enumerate(skipped)}
+        self._start, self._end = self._spell(reasoning.start), self._spell(reasoning.end)
+        self._seek_end = Phrases([self._end])
+
+    def start(self) -> Cursor:
+        cursor = Cursor("reasoning", reasoning_from=0) if self._reasoning.opened else Cursor("opening")
+        self._check_budget(cursor)
+        return cursor
+
+    def read(self, cursor: Cursor, token: int, text: str) -> str:
+        """Take one token's text, and return the part of it that lies outside the reasoning."""
+        if cursor.phase == "opening":
+            answer = self._read_opening(cursor, text)
+        else:
+            self._count(cursor, token)
+            answer = self._read_reasoning(cursor, text)
+        self._check_budget(cursor)
+        return without_symbols(answer)
+
+    def _read_opening(self, cursor: Cursor, text: str) -> str:
+        seen = cursor.marker_tail + text
+        indents = range(min(len(seen) - len(seen.lstrip()), MAX_LEADING_WHITESPACE) + 1)
+        for indent in indents:
+            if seen.startswith(self._start, indent):
+                rest = seen[indent + len(self._start) :]
+                cursor.phase, cursor.marker_tail, cursor.stop_tail = "reasoning", "", ""
+                cursor.reasoning_from = cursor.length - len(without_symbols(rest))
+                return self._read_reasoning(cursor, rest)
+        if any(self._start.startswith(seen[indent:]) for indent in indents):
+            cursor.marker_tail = seen
+        else:
+            cursor.phase, cursor.marker_tail = "answer", ""
+        return text
+
+    def _read_reasoning(self, cursor: Cursor, text: str) -> str:
+        match = self._seek_end.find(cursor.marker_tail, text)
+        if match is None:
+            cursor.marker_tail = self._seek_end.tail(cursor.marker_tail + text)
+            return ""
+        answer = without_symbols(text[len(text) - match[1] :])
+        end = cursor.length - len(answer)
+        cursor.phase, cursor.marker_tail, cursor.forcing = "answer", "", None
+        cursor.closing_span = (end - len(without_symbols(self._end)), end)
+        return answer
+
+    def _count(self, cursor: Cursor, token: int) -> None:
+        cursor.reasoning_tokens += 1
+        if cursor.forcing is not None and token == self._reasoning.end[cursor.forcing]:
+            cursor.capped = True
+            cursor.forcing = (cursor.forcing + 1) % len(self._reasoning.end)
+        else:
+            cursor.forcing = None  # a continued reply may have been written under a larger budget
+
+    def _check_budget(self, cursor: Cursor) -> None:
+        budget, end = self._reasoning.max_tokens, self._reasoning.end
+        if budget is None or cursor.phase != "reasoning" or cursor.forcing is not None:
+            return
+        if cursor.reasoning_tokens >= budget + (MAX_WAIT_FOR_CHARACTER if cursor.unfinished else 0):
+            # Where the model has begun the marker by itself, only the rest is forced.
+            written = (n for n in range(len(end)) if self._spell(end[:n]) == cursor.marker_tail)
+            cursor.forcing = next(written, 0)
+
+    def _spell(self, tokens: tuple[int, ...]) -> str:
+        parts = (
+            self._pieces[token] or self.symbols[token].encode(errors="surrogatepass") for token in tokens
+        )
+        data = b"".join(parts)
+        try:
+            return data.decode(errors="surrogatepass")
+        except UnicodeDecodeError:
+            return data.decode(errors="replace")
+
+
+def without_symbols(text: str) -> str:
+    return text if text.isascii() else text.encode(errors="ignore").decode()

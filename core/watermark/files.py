@@ -1,0 +1,69 @@
+"""Recover a reply from a file, as editors and shells on any system save it."""
+
+import json
+import re
+import unicodedata
+from typing import Literal
+
+from sameseed.core.errors import RequestError
+
+# Windows-1252 shows as a few bytes that are not UTF-8. Many mean some other encoding, which we do not guess.
+MAX_STRAY_SHARE = 0.1
+WINDOWS_1252 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(0x80, 0x100)}
+IDS_FIELD = re.compile(r'"token_ids"\s*:\s*(\[[^\]]*\]?|\w*)')
+FENCE_OR_COMMENT = re.compile(r"^[ \t]*(```|#|//).*", re.MULTILINE)
+NUMBER = re.compile(r'[\["]*-?[0-9.]+[\]"]*|\[\]')
+TOKEN_ID = re.compile(r'"?([0-9]{1,10})(\.0)?"?')
+
+
+def read_reply(data: bytes, read_as: Literal["auto", "text", "ids"], encoding: str | None) -> str | list[int]:
+    """Text, or ids: as separated numbers, a JSON array, or the one `token_ids` field of a JSON document."""
+    text = re.sub(r"\r+\n|\r", "\n", _decode(data, encoding)).removeprefix("\ufeff").removesuffix("\x1a")
+    if not text.strip():
+        raise RequestError("it is empty")
+    if read_as != "text":
+        fields = IDS_FIELD.findall(text)
+        if len(fields) > 1:
+            raise RequestError(f"it has {len(fields)} token_ids fields; give one reply at a time")
+        items = _items(fields[0] if fields else text)
+        # A damaged list of ids must be refused. Scored as text, it would pass for unmarked.
+        if fields or read_as == "ids" or 2 * sum(bool(NUMBER.fullmatch(item)) for item in items) > len(items):
+            return [_token_id(item) for item in items or [""]]
+    # Undo what editors and web pages do to text, and models hardly ever.
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").rstrip()
+
+
+def _decode(data: bytes, encoding: str | None) -> str:
+    found = encoding or _unicode_form(data)
+    try:
+        if encoding or not found.startswith("utf-8"):
+            return data.decode(found)
+    except (LookupError, UnicodeError) as error:
+        raise RequestError(f"it cannot be read as {found}: {error}") from None
+    text = data.decode(errors="surrogateescape")
+    if "\0" in text or len(re.findall("[\udc80-\udcff]", text)) > MAX_STRAY_SHARE * len(text):
+        raise RequestError("it is not Unicode text; if it is in another encoding, give --encoding")
+    return text.translate(WINDOWS_1252)
+
+
+def _unicode_form(data: bytes) -> str:
+    found = json.detect_encoding(data)
+    # That goes by the first characters only. UTF-16 with no mark has zero bytes beside any ASCII further on.
+    first_halves, second_halves = data[0::2].count(0), data[1::2].count(0)
+    if found == "utf-8" and abs(first_halves - second_halves) > len(data) // 8:
+        return "utf-16-be" if first_halves > second_halves else "utf-16-le"
+    return found
+
+
+def _items(text: str) -> list[str]:
+    text = FENCE_OR_COMMENT.sub("", text).strip()
+    if text.startswith("[") and text.endswith("]") and text[1:-1].strip():
+        text = text[1:-1]
+    return re.findall(r"[^\s,;]+", text)
+
+
+def _token_id(item: str) -> int:
+    match = TOKEN_ID.fullmatch(item)
+    if match is None:
+        raise RequestError(f"{item!r:.40} is not a token id; if this is text, give --read-as text")
+    return int(match[1])

@@ -1,0 +1,1 @@
+"""The deployment that packs each long bias list once, and its client."""

@@ -1,0 +1,1 @@
+"""Calling the engine replicas, and resuming on another when one is lost."""

@@ -1,0 +1,73 @@
+"""The web application's backend on a Serve cluster. It works in any event loop, a job driver's too."""
+
+import asyncio
+from http import HTTPStatus
+from typing import Any
+
+from ray.serve.handle import DeploymentHandle
+
+from sameseed.core.errors import RequestError
+from sameseed.core.messages import PackedBias, Request
+from sameseed.core.settings import Settings
+from sameseed.core.tokens.vocabulary import Vocabulary
+from sameseed.deployments.bias_cache.bias_client import BiasClient
+from sameseed.deployments.calls import HEARTBEATS_IN_A_STALL, Submission, edition_of, slots_of
+from sameseed.deployments.client.attempts import Attempt, Fleet, ReplicaLost
+from sameseed.deployments.client.generation import ResumingGeneration, overloaded
+from sameseed.deployments.metrics import CallerMetrics
+
+READY_SECONDS = 2.0
+
+
+class ClusterBackend:
+    """Construct it in the loop that will use it, with settings that `app.resolve` has completed."""
+
+    def __init__(
+        self, settings: Settings, engines: DeploymentHandle[Any], bias_cache: DeploymentHandle[Any]
+    ) -> None:
+        self._settings = settings
+        self._metrics = CallerMetrics()
+        self._fleet = Fleet(engines, settings.stall_timeout)
+        patience = settings.stall_timeout / HEARTBEATS_IN_A_STALL
+        self._biases = BiasClient(bias_cache, settings.bias_cache_bytes, patience, self._metrics)
+        replicas = settings.max_replicas or settings.replicas or 1
+        self._capacity = (slots_of(settings) + settings.max_queue) * replicas
+        self._edition = edition_of(settings)
+        self._unplaced = 0
+
+    async def normalize_bias(self, raw: bytes, vocabulary: Vocabulary) -> PackedBias | None:
+        return await self._biases.normalize(raw, vocabulary)
+
+    async def generate(
+        self, requests: list[Request], *, request_id: str, stream: bool, interval: int | None
+    ) -> ResumingGeneration:
+        submission = Submission(
+            requests=requests, stream=stream, interval=interval if stream else None, edition=self._edition
+        )
+        generation = ResumingGeneration(self._fleet, self._settings, self._metrics, submission, request_id)
+        self._unplaced += 1
+        try:
+            if self._unplaced > self._capacity:  # while no replica is up, none is there to refuse
+                raise overloaded()
+            await generation.start()
+        except RequestError as error:
+            if error.status == HTTPStatus.TOO_MANY_REQUESTS:
+                self._metrics.overloads.inc()
+            raise
+        finally:
+            self._unplaced -= 1
+        return generation
+
+    async def ready(self) -> bool:
+        if self._settings.min_replicas == 0:
+            return True  # and asking an engine would wake one
+        attempt = Attempt(self._fleet, Submission(requests=[], skip_queue_limit=True))
+        try:
+            async with asyncio.timeout(READY_SECONDS):
+                await attempt.first_message()
+                await attempt.finish()
+        except (TimeoutError, ReplicaLost):
+            return False
+        finally:
+            attempt.close()
+        return True

@@ -1,0 +1,198 @@
+"""The replies to one HTTP request, carried across the loss of any replica.
+
+A reply is a function of its request, so failover is only this: remember the tokens, and send the request
+again with them as the part of the reply that the caller already has.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+
+from msgspec.structs import replace
+
+from sameseed.core.errors import RequestError
+from sameseed.core.messages import Failure, Output, Request
+from sameseed.core.settings import Settings
+from sameseed.deployments.calls import News, Refusal, Submission
+from sameseed.deployments.client.attempts import Attempt, Fleet, ReplicaLost
+from sameseed.deployments.metrics import CallerMetrics
+
+logger = logging.getLogger(__name__)
+
+# A request that brings down this many replicas in a row, with no token to show, is taken for the cause.
+MAX_FRUITLESS_ATTEMPTS = 3
+RETRY_SECONDS = 0.1
+
+
+class Reply:
+    """What one request has produced so far."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens: list[int] = []
+        self.begun = False
+
+    def add(self, output: Output) -> None:
+        if self.begun:
+            output.cached_tokens = 0  # the usage is that of the unbroken run
+        self.begun = True
+        self.tokens += output.tokens
+
+    def remainder(self) -> Request:
+        if not self.begun:
+            return self.request
+        return replace(self.request, reply=(*self.request.reply, *self.tokens), prompt_logprobs=None)
+
+
+class ResumingGeneration:
+    def __init__(
+        self,
+        fleet: Fleet,
+        settings: Settings,
+        metrics: CallerMetrics,
+        submission: Submission,
+        request_id: str,
+    ) -> None:
+        self._fleet = fleet
+        self._settings = settings
+        self._metrics = metrics
+        self._submission = submission
+        self._request_id = request_id
+        self._unfinished = {request.id: Reply(request) for request in submission.requests}
+        self._deadline = time.monotonic() + (settings.request_timeout or math.inf)
+        self._fruitless_attempts = 0
+        self._attempt: Attempt
+        self._news = News("", [])
+
+    @property
+    def fingerprint(self) -> str:
+        return self._news.fingerprint
+
+    async def start(self) -> None:
+        """Return once a replica has admitted what is unfinished."""
+        submission = replace(
+            self._submission, requests=[each.remainder() for each in self._unfinished.values()]
+        )
+        async with self._waiting_for_a_replica():
+            self._news = await self._place(submission)
+        # From here on, any replica with this fingerprint will do.
+        self._submission = replace(
+            self._submission, edition=None, fingerprint=self.fingerprint, skip_queue_limit=True
+        )
+
+    async def __aiter__(self) -> AsyncIterator[list[Output]]:
+        while True:
+            batches = list(self._record(self._news))
+            if not self._unfinished:
+                await self._attempt.finish()
+            for batch in batches:
+                yield batch
+            if not self._unfinished:
+                return
+            await self._listen()
+
+    async def aclose(self) -> None:
+        self._attempt.close()
+
+    async def _listen(self) -> None:
+        if time.monotonic() > self._deadline:  # heartbeats bring us here often enough
+            raise self._out_of_time()
+        try:
+            news = await self._attempt.next_message()
+            assert isinstance(news, News)
+            self._news = news
+        except ReplicaLost as loss:
+            self._note(loss)
+            await self.start()
+            self._metrics.resumes.inc()
+            logger.info("request %s is resumed on replica %s", self._request_id, self._attempt.replica)
+
+    async def _place(self, submission: Submission) -> News:
+        refused: frozenset[str] = frozenset()
+        while True:
+            try:
+                answer = await self._offer(submission, refused)
+            except ReplicaLost as loss:
+                self._note(loss)
+                await asyncio.sleep(RETRY_SECONDS)
+                continue
+            if isinstance(answer, News):
+                return answer
+            self._attempt.close()
+            if isinstance(answer.reason, Failure) or not self._attempt.alternatives:
+                raise _explain(answer)
+            refused |= {str(self._attempt.replica)}
+
+    async def _offer(self, submission: Submission, avoid: frozenset[str]) -> News | Refusal:
+        self._attempt = Attempt(self._fleet, submission, avoid)
+        try:
+            answer = await self._attempt.first_message()
+            while answer is None:
+                answer = await self._attempt.next_message()
+        except BaseException:
+            self._attempt.close()
+            raise
+        return answer
+
+    def _note(self, loss: ReplicaLost) -> None:
+        self._attempt.close()
+        if not self._attempt.accepted:
+            return
+        self._fruitless_attempts += 1
+        if self._fruitless_attempts >= MAX_FRUITLESS_ATTEMPTS:
+            logger.error("request %s is given up: %s", self._request_id, loss)
+            message = (
+                f"{MAX_FRUITLESS_ATTEMPTS} replicas in a row failed on this request, so it was given up."
+            )
+            raise RequestError(message, status=HTTPStatus.INTERNAL_SERVER_ERROR, code="replica_failed")
+        logger.warning("request %s will be sent again: %s", self._request_id, loss)
+
+    def _record(self, news: News) -> Iterator[list[Output]]:
+        for batch in news.batches:
+            for output in batch:
+                self._unfinished[output.id].add(output)
+                if output.last:
+                    del self._unfinished[output.id]
+            self._fruitless_attempts = -1  # this attempt has borne fruit, and will not count
+            yield batch
+
+    @asynccontextmanager
+    async def _waiting_for_a_replica(self) -> AsyncIterator[None]:
+        patience = self._settings.replica_timeout
+        time_left = self._deadline - time.monotonic()
+        try:
+            async with asyncio.timeout(min(patience, time_left)):
+                yield
+        except TimeoutError:
+            if time_left < patience:
+                raise self._out_of_time() from None
+            message = f"No engine replica took the request within replica_timeout, {patience:g} s."
+            raise RequestError(message, status=HTTPStatus.SERVICE_UNAVAILABLE, code="no_replica") from None
+
+    def _out_of_time(self) -> RequestError:
+        message = f"The request took longer than request_timeout, {self._settings.request_timeout:g} s."
+        return RequestError(message, status=HTTPStatus.GATEWAY_TIMEOUT, code="timeout")
+
+
+def overloaded() -> RequestError:
+    message = "The server is overloaded: its queue (max_queue) is full. Try again shortly."
+    return RequestError(message, status=HTTPStatus.TOO_MANY_REQUESTS, code="overloaded")
+
+
+def _explain(refusal: Refusal) -> RequestError:
+    match refusal.reason:
+        case Failure(message, param, status):
+            return RequestError(message, param, status)
+        case "full":
+            return overloaded()
+        case "other edition":
+            message = "The service is changing over to another model or other settings. Try again shortly."
+            return RequestError(message, status=HTTPStatus.SERVICE_UNAVAILABLE, code="updating")
+    message = (
+        "The replica was lost, and those left have another system_fingerprint, so cannot continue the reply."
+    )
+    return RequestError(message, status=HTTPStatus.SERVICE_UNAVAILABLE, code="fingerprint_changed")

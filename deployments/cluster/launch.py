@@ -1,0 +1,141 @@
+"""Deploying an application from a driver, and taking it down again."""
+
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.config import ProxyLocation
+from ray.serve.context import _get_global_client
+from ray.serve.exceptions import RayServeException
+from ray.serve.schema import ApplicationStatus
+
+from sameseed.core.errors import SetupError
+from sameseed.core.settings import Settings
+from sameseed.deployments.cluster import progress
+from sameseed.deployments.preflight import check_port
+
+POLL_SECONDS = 0.4
+PATIENCE_SECONDS = 60
+HEALTH_SECONDS = 10
+TROUBLED = ("UNHEALTHY", "DEPLOY_FAILED")
+SERVE_LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+
+
+@contextmanager
+def serving_http(settings: Settings) -> Iterator[None]:
+    """Have Serve listen where the settings say. A Serve that was running already is left running."""
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    client = _get_global_client(raise_if_no_controller_running=False)
+    if client is not None:
+        _check_listening(client, settings)
+        yield
+        return
+    if settings.ray_address:
+        check_port("port", settings.host, settings.port)
+    serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=SERVE_LOGGING)
+    try:
+        yield
+    finally:
+        if settings.ray_address and not _is_in_use():
+            serve.shutdown()
+
+
+@contextmanager
+def running(
+    application: serve.Application,
+    name: str,
+    settings: Settings,
+    *,
+    report: Callable[[str], None],
+    route_prefix: str | None = "/",
+) -> Iterator[None]:
+    """Deploy, replacing any application of this name. Open requests get `drain_timeout` at the end."""
+    target = serve.RunTarget(application, name=name, route_prefix=route_prefix, logging_config=SERVE_LOGGING)
+    drain_seconds = 0.0
+    try:
+        _deploy(target)
+        _wait_until_running(name, report)
+        drain_seconds = settings.drain_timeout
+        yield
+    finally:
+        with suppress(RayError):  # a signal to the whole process group has stopped a private cluster already
+            _delete(name, drain_seconds)
+
+
+def report_health(name: str, report: Callable[[str], None]) -> None:
+    """For as long as the application exists. Only Serve knows why a replacement fails to start."""
+    known: dict[str, str] = {}
+    while status := serve.status().applications.get(name):
+        for part, deployment in status.deployments.items():
+            trouble = _last_line(deployment.message) if deployment.status in TROUBLED else ""
+            if trouble != known.get(part, ""):
+                report(f"{part}: {trouble or 'healthy again'}")
+            known[part] = trouble
+        time.sleep(HEALTH_SECONDS)
+    raise SetupError(f"The application {name} was deleted from the cluster.")
+
+
+def _check_listening(client: Any, settings: Settings) -> None:
+    """A Serve that is running keeps its HTTP options, and would ignore ours."""
+    if ray.get(client._controller.get_proxy_location.remote()) == ProxyLocation.Disabled:
+        raise SetupError("Serve already runs on this cluster without HTTP, as a batch job starts it.")
+    host, port = client.http_config.host, client.http_config.port
+    if (host, port) != (settings.host, settings.port):
+        raise SetupError(f"Serve already runs on this cluster with host {host} and port {port}. Use those.")
+
+
+def _is_in_use() -> bool:
+    return any(each.status != ApplicationStatus.DELETING for each in serve.status().applications.values())
+
+
+def _deploy(target: serve.RunTarget) -> None:
+    progress.clear(target.name)
+    try:
+        serve.run_many(
+            [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
+        )
+    except RayServeException as error:
+        raise SetupError(f"Serve refused the application: {_last_line(str(error))}") from None
+
+
+def _delete(name: str, drain_seconds: float) -> None:
+    serve.delete(name, _blocking=False)
+    deadline = time.monotonic() + drain_seconds
+    while time.monotonic() < deadline and name in serve.status().applications:
+        time.sleep(POLL_SECONDS)
+
+
+def _wait_until_running(name: str, report: Callable[[str], None]) -> None:
+    shown: set[str] = set()
+    started = time.monotonic()
+    while (status := serve.status().applications[name]).status != ApplicationStatus.RUNNING:
+        _raise_if_failed(status, report)
+        news = progress.read(name)
+        if news is None and time.monotonic() > started + PATIENCE_SECONDS:
+            news = "waiting for the cluster to make room"
+        if news is not None and news not in shown:
+            shown.add(news)
+            report(f"Engine: {news}")
+        time.sleep(POLL_SECONDS)
+
+
+def _raise_if_failed(status: Any, report: Callable[[str], None]) -> None:
+    """Serve would try a failed constructor again and again, and tells why only in a traceback."""
+    for name, deployment in status.deployments.items():
+        if refusals := re.findall(r"\bSetupError: (.+)", deployment.message):
+            raise SetupError(refusals[-1])
+        if deployment.status == "DEPLOY_FAILED":
+            report(deployment.message)  # a fault that we did not foresee, so its traceback is worth having
+            raise SetupError(f"{name} failed to start: {_last_line(deployment.message)}")
+    if status.status == ApplicationStatus.DEPLOY_FAILED:
+        raise SetupError(f"The application failed to start: {_last_line(status.message)}")
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]

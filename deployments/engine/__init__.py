@@ -1,0 +1,1 @@
+"""The deployment that holds an engine, and the thread that steps it."""

@@ -1,0 +1,135 @@
+"""The deployment that holds one engine: a GPU's, or a CPU machine's."""
+
+import asyncio
+import itertools
+import logging
+import os
+import sys
+from collections.abc import AsyncIterator
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+
+from sameseed.core.checkpoint import open_checkpoint
+from sameseed.core.errors import RequestError
+from sameseed.core.messages import Failure, Request
+from sameseed.core.settings import Settings
+from sameseed.deployments.calls import HEARTBEATS_IN_A_STALL, Message, News, Refusal, Submission, edition_of
+from sameseed.deployments.cluster import progress
+from sameseed.deployments.cluster.replica_process import prepare_process
+from sameseed.deployments.engine.engine_thread import EngineThread
+from sameseed.deployments.engine.mailbox import Mailbox
+from sameseed.deployments.metrics import EngineMetrics
+
+logger = logging.getLogger(__name__)
+
+MESSAGE_RATES = {"cpu": 40, "cuda": 400}  # beside a GPU, Ray has cores to itself
+ADMISSION_SECONDS = 0.25  # how long word of admission waits to share a message with the first token
+WATCH_SECONDS = 1.0
+
+
+class EngineReplica:
+    def __init__(self, settings: Settings) -> None:
+        prepare_process()
+        self._settings = settings
+        self._edition = edition_of(settings)
+        self._engine = _load(settings)
+        self._metrics = EngineMetrics()
+        message_rate = settings.message_rate or MESSAGE_RATES[settings.device]
+        self._thread = EngineThread(self._engine, message_rate, on_crash=lambda: _quit("The engine raised."))
+        self._heartbeat = settings.stall_timeout / HEARTBEATS_IN_A_STALL
+        self._serials = itertools.count()
+        self._calls: list[Mailbox] = []  # oldest first
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def generate(self, submission: Submission) -> AsyncIterator[Message]:
+        if refusal := self._refusal(submission):
+            yield refusal
+            return
+        mailbox = Mailbox(next(self._serials), submission, self._metrics)
+        self._calls.append(mailbox)
+        try:
+            async for message in self._run(submission.requests, mailbox):
+                yield message
+        finally:
+            self._calls.remove(mailbox)
+            if mailbox.unfinished:
+                self._thread.cancel(mailbox)
+
+    def _refusal(self, submission: Submission) -> Refusal | None:
+        if submission.fingerprint not in (None, self._engine.fingerprint):
+            return Refusal("other fingerprint")
+        if submission.edition not in (None, self._edition):
+            return Refusal("other edition")
+        if not submission.skip_queue_limit and self._is_full():
+            return Refusal("full")
+        return None
+
+    def _is_full(self) -> bool:
+        """Whether a new call would be waiting for a slot behind `max_queue` others."""
+        sequences = 0
+        for running, call in enumerate(self._calls, start=1):
+            sequences += len(call.unfinished)
+            if sequences >= self._thread.stats.slots:
+                return len(self._calls) - running >= self._settings.max_queue
+        return False
+
+    async def _run(self, requests: list[Request], mailbox: Mailbox) -> AsyncIterator[Message]:
+        if _quick_to_prepare(requests):
+            sequences = self._prepare(requests, mailbox)
+        else:
+            preparing = asyncio.get_running_loop().run_in_executor(None, self._prepare, requests, mailbox)
+            while not (await asyncio.wait([preparing], timeout=self._heartbeat))[0]:
+                yield None
+            sequences = preparing.result()
+        if isinstance(sequences, Failure):
+            yield Refusal(sequences)
+            return
+        self._thread.submit(mailbox, sequences)
+        timeout, more = min(ADMISSION_SECONDS, self._heartbeat), True
+        while more:
+            batches, more = await mailbox.take(timeout)
+            yield News(self._engine.fingerprint, batches)
+            timeout = self._heartbeat
+
+    def _prepare(self, requests: list[Request], mailbox: Mailbox) -> list[Any] | Failure:
+        try:
+            named = zip(requests, mailbox.unfinished, strict=True)
+            return [self._engine.prepare(replace(request, id=name)) for request, name in named]
+        except RequestError as error:
+            return Failure(error.message, error.param, error.status)
+        except Exception:  # the engine itself is untouched, so only this request fails
+            logger.exception("A request could not be prepared.")
+            return Failure("The engine could not prepare this request. Its log says why.", status=500)
+
+    async def _watch(self) -> None:
+        """Health is that steps end. A long prompt or queue makes more steps, not longer ones."""
+        while True:
+            if self._thread.seconds_in_this_step > self._settings.step_timeout:
+                _quit(f"A step has outlasted step_timeout, {self._settings.step_timeout:g} s.")
+            self._metrics.report(self._thread.stats)
+            await asyncio.sleep(WATCH_SECONDS)
+
+
+def _quick_to_prepare(requests: list[Request]) -> bool:
+    """Such requests need no thread, and so never wait behind others' grammars."""
+    plain = not any(each.grammar or each.bad_words or each.reply for each in requests)
+    return plain and len(requests) <= 8 and sum(len(each.prompt) for each in requests) <= 8192
+
+
+def _load(settings: Settings) -> Any:
+    # Ray has set this from our logical CPUs, which only place the replica.
+    os.environ.pop("OMP_NUM_THREADS", None)
+    progress.write("starting")
+    from sameseed.workers.startup import load_engine  # torch stays out of the driver, which imports this file
+
+    checkpoint = open_checkpoint(settings.model, settings.revision, weights=True)
+    engine = load_engine(settings, checkpoint, progress.write)
+    engine.runner.claim_memory()
+    return engine
+
+
+def _quit(reason: str) -> NoReturn:
+    """A broken engine cannot drain. Dying is the quickest way to move its streams and be replaced."""
+    logger.critical("%s This replica is exiting, to be replaced.", reason, exc_info=sys.exception())
+    os._exit(1)

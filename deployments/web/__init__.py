@@ -1,5 +1,0 @@
-"""The HTTP application. It knows nothing of Ray: a `Backend` runs its requests."""
-
-from sameseed.deployments.web.app import build_web_app
-
-__all__ = ["build_web_app"]

@@ -1,0 +1,181 @@
+"""A batch's output, kept so that a run cut off at any moment can be resumed."""
+
+import fcntl
+import io
+import os
+import shutil
+import threading
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from sameseed.core.errors import SetupError
+from sameseed.frontend.batch.addresses import Address
+from sameseed.frontend.batch.ledger import Ledger
+from sameseed.frontend.batch.results import Result
+
+ORIGIN_SUFFIX = ".origin.json"
+PARTS_SUFFIX = ".parts"
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """What an output was made from. It is kept beside the output."""
+
+    input_sha256: str
+    model: str
+    revision: str
+
+
+class Output(ABC):
+    def __init__(self, address: Address, count: int) -> None:
+        self.address = address
+        self.ledger = Ledger(count)
+
+    def write(self, result: Result) -> None:
+        self._append(result.data)
+        self.ledger.enter(result)
+
+    @abstractmethod
+    def _append(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def save(self) -> None:
+        """Make what was written outlast this machine. It may be slow, and be called on any thread."""
+
+    def finish(self) -> None:
+        self.save()
+
+    def _claim(self, origin: Origin, *, has_results: bool) -> None:
+        store, path = self.address.store, self.address.path + ORIGIN_SUFFIX
+        if not has_results:
+            store.pipe_file(path, msgspec.json.encode(origin) + b"\n")
+            return
+        try:
+            earlier = msgspec.json.decode(store.cat_file(path), type=Origin)
+        except (FileNotFoundError, msgspec.DecodeError):
+            raise SetupError(f"it exists, and no {ORIGIN_SUFFIX} file says that a batch wrote it") from None
+        if earlier.input_sha256 != origin.input_sha256:
+            parts = "" if self.address.is_local else f" and its {PARTS_SUFFIX} folder"
+            raise SetupError(f"it holds the results of another input. Remove it{parts}, or use another name")
+        if earlier.revision != origin.revision:
+            raise SetupError(f"it holds results of model {earlier.model!r} at revision {earlier.revision}")
+
+
+class AppendedFile(Output):
+    def __init__(self, address: Address, count: int, origin: Origin, stack: ExitStack) -> None:
+        super().__init__(address, count)
+        path = Path(address.canonical)
+        if path.exists() and not path.is_file():
+            raise SetupError("it is not a regular file")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(_locked(path))
+        self._claim(origin, has_results=path.stat().st_size > 0)
+        with path.open("rb") as written:
+            is_tidy = self.ledger.recall(written)
+        if not is_tidy:
+            self._tidy(path, stack)
+        self._file = stack.enter_context(path.open("ab", buffering=0))
+
+    def _tidy(self, path: Path, stack: ExitStack) -> None:
+        draft = path.with_name(f"{path.name}.tidying")
+        stack.enter_context(_locked(draft))  # a lock goes with its file, and this one becomes the output
+        with path.open("rb") as written, draft.open("wb") as kept:
+            kept.writelines(self.ledger.sift(written))
+            kept.flush()
+            os.fsync(kept.fileno())
+        shutil.copymode(path, draft)
+        draft.replace(path)
+
+    def _append(self, data: bytes) -> None:
+        with self.address.explained():
+            while data:
+                data = data[self._file.write(data) :]
+
+    def save(self) -> None:
+        with self.address.explained():
+            os.fsync(self._file.fileno())
+
+
+class PartsInAStore(Output):
+    """An object cannot be appended to. So each save is a part, and the output appears when all is done."""
+
+    def __init__(self, address: Address, count: int, origin: Origin) -> None:
+        super().__init__(address, count)
+        self._store, self._folder = address.store, address.path + PARTS_SUFFIX
+        self._unsaved: list[bytes] = []
+        self._saving = threading.Lock()
+        self._claim(origin, has_results=bool(self._files()))
+        self.ledger.recall(self._read(self._files()))
+
+    def _append(self, data: bytes) -> None:
+        self._unsaved.append(data)
+
+    def save(self) -> None:
+        with self._saving, self.address.explained():
+            if lines := self._unsaved.copy():
+                self._store.pipe_file(self._new_part(), b"".join(lines))
+                del self._unsaved[: len(lines)]  # only now, so that the next save makes up for a failed one
+
+    def finish(self) -> None:
+        self.save()
+        with self.address.explained():
+            if not (parts := self._parts()):
+                return
+            # A failed upload may still leave an object, which must not take the place of an earlier output.
+            files, joined = self._files(), self._new_part()
+            with self._store.open(joined, "wb") as file:
+                count = sum(bool(file.write(data)) for data in self.ledger.sift(self._read(files)))
+            if count != self.ledger.count:
+                raise SetupError("some of its parts are gone. Run the same command again")
+            self._store.cp_file(joined, self.address.path)
+            for part in [*parts, joined]:
+                self._store.rm_file(part)
+
+    def _new_part(self) -> str:
+        return f"{self._folder}/{time.time_ns()}-{uuid.uuid4().hex[:8]}.jsonl"
+
+    def _parts(self) -> list[str]:
+        self._store.invalidate_cache()
+        return sorted(self._store.find(self._folder))
+
+    def _files(self) -> list[str]:
+        """Newest first, so that of two failures of one line the later is kept."""
+        parts, output = self._parts(), self.address.path
+        return [*reversed(parts), *([output] if self._store.isfile(output) else [])]
+
+    def _read(self, files: list[str]) -> Iterator[bytes]:
+        for name in files:
+            with self._store.open(name, "rb") as file:
+                yield from io.BufferedReader(file)  # fsspec's own readline copies a block for each line
+
+
+@contextmanager
+def open_output(address: Address, count: int, origin: Origin) -> Iterator[Output]:
+    """What was written is saved, however the block ends."""
+    with ExitStack() as stack:
+        with address.explained():
+            if address.given == "-" or address.path.endswith(COMPRESSED):
+                raise SetupError("results go to a plain file, from which a stopped job can resume")
+            if address.is_local:
+                output: Output = AppendedFile(address, count, origin, stack)
+            else:
+                output = PartsInAStore(address, count, origin)
+        stack.callback(output.save)
+        yield output
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with path.open("ab") as file:
+        with suppress(OSError):  # some network file systems have no locks
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise SetupError("another job is writing it") from None
+        yield

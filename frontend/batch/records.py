@@ -1,0 +1,144 @@
+"""A batch file cut into its records, in whichever way an editor or a tool has saved it."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO
+
+from sameseed.core.errors import SetupError
+
+CHUNK = 1 << 16
+GZIP_MAGIC = b"\x1f\x8b"
+# Joined files bring their byte order marks along, and DOS ends a file with Ctrl-Z.
+PADDING = " \t\n\f\xa0\ufeff\x1a"
+STRUCTURE = re.compile(r'\\[^\n]|["\[\]{},\n]')
+
+# What cannot be decoded becomes a lone surrogate, which spoils its own record and no other.
+MARK_UNREADABLE = "sameseed.mark"
+codecs.register_error(MARK_UNREADABLE, lambda error: ("\udcff", getattr(error, "end", 0)))
+
+
+@dataclass(frozen=True)
+class Record:
+    number: int  # counts records from 1, so it is the same in every form of a file
+    line: int  # where it starts in this form
+    text: str | None  # None if it is over the limit
+
+
+Found = Iterator[tuple[int, str | None]]
+
+
+class Records:
+    """Iterate any number of times, in memory bounded by `limit`, the characters in one record.
+
+    A record is a line, an element of the one array that the file holds, or one of its indented objects.
+    """
+
+    def __init__(self, file: IO[bytes], limit: int) -> None:
+        self._file, self._limit = file, limit
+        self._nesting = self._find_nesting()
+
+    def __iter__(self) -> Iterator[Record]:
+        with _text_of(self._file) as text:
+            nesting, limit = self._nesting, self._limit
+            found = _lines(text, limit) if nesting is None else _values(text, limit, nesting)
+            filled = ((line, content) for line, content in found if content != "")
+            for number, (line, content) in enumerate(filled, start=1):
+                yield Record(number, line, content)
+
+    def _find_nesting(self) -> int | None:
+        """How many brackets are around the records, or None if they are lines."""
+        with _text_of(self._file) as text:
+            opening = text.read(CHUNK).lstrip(PADDING).partition("\n")[0].rstrip()
+        if not opening.startswith("[") and opening != "{":
+            return None
+        nesting = int(opening.startswith("["))
+        try:
+            with _text_of(self._file) as text:
+                deque(_values(text, self._limit, nesting), maxlen=0)
+        except _Unbalanced as error:
+            if opening == "[":
+                raise SetupError(f"it opens a JSON array, whose brackets go wrong in {error}") from None
+            return None  # lines, of which the first is bad
+        return nesting
+
+
+@contextmanager
+def _text_of(file: IO[bytes]) -> Iterator[IO[str]]:
+    file.seek(0)
+    is_gzip = file.read(2) == GZIP_MAGIC
+    file.seek(0)
+    data = gzip.GzipFile(fileobj=file, mode="rb") if is_gzip else file
+    encoding = json.detect_encoding(data.read(4))
+    data.seek(0)
+    text = io.TextIOWrapper(data, encoding, MARK_UNREADABLE)
+    try:
+        yield text
+    finally:
+        if not file.closed:
+            text.detach()  # or it would close the file
+
+
+def _lines(text: IO[str], limit: int) -> Found:
+    for line, content in enumerate(iter(lambda: text.readline(limit + 1), ""), start=1):
+        if content.endswith("\n") or len(content) <= limit:
+            yield line, content.strip(PADDING).removesuffix(",")
+            continue
+        while content and not content.endswith("\n"):
+            content = text.readline(CHUNK)
+        yield line, None
+
+
+class _Unbalanced(Exception):
+    pass
+
+
+def _values(text: IO[str], limit: int, nesting: int) -> Found:
+    """Only brackets and quotes are followed, so that any other fault stays within its value."""
+    line = start = 1
+    depth = size = 0
+    pieces: list[str] = []
+    has_closed = False
+    for piece, mark in _pieces(text):
+        change = (mark in ("[", "{")) - (mark in ("]", "}"))
+        depth += change
+        if depth < 0 or (depth < nesting and mark == "}") or (has_closed and piece.strip(PADDING)):
+            raise _Unbalanced(f"line {line}")
+        if mark == "]" and depth == nesting and pieces and pieces[0].lstrip(PADDING).startswith("{"):
+            raise _Unbalanced(f"line {start}")
+        is_outer_bracket = nesting and (mark, depth) in (("[", 1), ("]", 0))
+        is_separator = is_outer_bracket or (mark == "," and depth == nesting)
+        content = piece[:-1] if is_separator else piece
+        if size or content.strip(PADDING):
+            start = start if size else line
+            if (size := size + len(content)) <= limit:
+                pieces.append(content)
+        if is_separator or (change < 0 and depth == nesting):
+            yield start, "".join(pieces).strip(PADDING) if size <= limit else None
+            pieces, size = [], 0
+            has_closed = depth < nesting
+        line += piece.endswith("\n")
+    if depth or size:
+        raise _Unbalanced(f"line {start if size else line}")
+
+
+def _pieces(text: IO[str]) -> Iterator[tuple[str, str]]:
+    """The text, cut after each line and each bracket or comma outside a string, with what ends each piece."""
+    in_string = False
+    while chunk := text.read(CHUNK):
+        if (len(chunk) - len(chunk.rstrip("\\"))) % 2:
+            chunk += text.read(1)  # an escape stays whole
+        start = 0
+        for match in STRUCTURE.finditer(chunk):
+            if (mark := match[0]) == '"':
+                in_string = not in_string
+            elif mark == "\n" or not (in_string or mark[0] == "\\"):
+                yield chunk[start : match.end()], mark
+                start, in_string = match.end(), False  # no string goes on past its line
+        yield chunk[start:], ""

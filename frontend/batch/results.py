@@ -1,0 +1,106 @@
+"""The lines of an output file: OpenAI's batch results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from http import HTTPStatus
+
+import msgspec
+from msgspec import Raw, Struct
+
+from sameseed.core.errors import RequestError
+from sameseed.frontend.batch.lines import Line
+from sameseed.frontend.body import wire
+from sameseed.frontend.dialects.base import error_body
+
+ID_PREFIX = "batch_req_"
+
+
+class Outcome(IntEnum):
+    MISSING = 0
+    UNLUCKY = 1  # a 5xx, which another run may mend
+    REFUSED = 2
+    SUCCEEDED = 3
+
+    @classmethod
+    def of(cls, status: int) -> "Outcome":
+        if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            return cls.UNLUCKY
+        return cls.SUCCEEDED if status == HTTPStatus.OK else cls.REFUSED
+
+
+@dataclass(frozen=True)
+class Result:
+    number: int
+    outcome: Outcome
+    data: bytes  # the whole line
+    reply_tokens: int = 0
+    message: str = ""
+
+
+def make_result(
+    line: Line, status: int, body: bytes, request_id: str | None = None, unknown_fields: Sequence[str] = ()
+) -> Result:
+    response: wire.Json = {"status_code": status, "request_id": request_id, "body": Raw(body)}
+    if unknown_fields:
+        response["unknown_fields"] = unknown_fields
+    error = None if status == HTTPStatus.OK else _error(line, body)
+    result = {"id": f"{ID_PREFIX}{line.number}", "custom_id": line.custom_id, "response": response}
+    data = wire.encode(result | {"error": error}) + b"\n"
+    if error:
+        return Result(line.number, Outcome.of(status), data, message=error["message"])
+    return Result(line.number, Outcome.SUCCEEDED, data, _reply_tokens(body))
+
+
+def failure(line: Line, error: RequestError) -> Result:
+    return make_result(line, error.status, wire.encode(error_body(error)))
+
+
+def read_result(data: bytes) -> Result | None:
+    """None for a line that a crash has torn."""
+    try:
+        written = _read_written(data)
+        number = int(written.id.removeprefix(ID_PREFIX))
+    except (ValueError, RecursionError):
+        return None
+    return Result(number, Outcome.of(written.response.status_code), data)
+
+
+def _error(line: Line, body: bytes) -> wire.Json:
+    error = msgspec.json.decode(body)["error"]
+    message = f"Line {line.line}: {error['message']}"
+    return {"code": error["code"] or error["type"], "message": message, "line": line.line}
+
+
+def _reply_tokens(body: bytes) -> int:
+    replies = _read_counts(body)
+    replies = replies if isinstance(replies, list) else [replies]
+    return sum(
+        each.usage.completion_tokens + each.usage.output_tokens + each.meta_info.completion_tokens
+        for each in replies
+    )
+
+
+class _Response(Struct):
+    status_code: int
+
+
+class _Written(Struct):
+    id: str
+    response: _Response
+
+
+class _Usage(Struct, frozen=True):
+    completion_tokens: int = 0
+    output_tokens: int = 0
+
+
+class _Counts(Struct):
+    """Where each dialect counts its reply's tokens."""
+
+    usage: _Usage = _Usage()
+    meta_info: _Usage = _Usage()
+
+
+_read_written = msgspec.json.Decoder(_Written).decode
+_read_counts = msgspec.json.Decoder(_Counts | list[_Counts]).decode

@@ -1,0 +1,74 @@
+"""Results on their way to the output, counted for whoever watches the job."""
+
+import asyncio
+import time
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from sameseed.frontend.batch.outputs import Output
+from sameseed.frontend.batch.results import Outcome, Result
+
+SAVE_SECONDS = 5.0
+FAILURES_SHOWN = 5
+
+
+class Tally:
+    def __init__(self, output: Output) -> None:
+        self.output = output
+        self._ledger = output.ledger
+        self._earlier = output.ledger.done
+        self._earlier_failures = output.ledger.failed
+        self._tokens = 0
+        self._failures: list[str] = []
+        self._started = self._latest = time.monotonic()
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
+        self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=2)
+        self._task = self._bar.add_task("", total=self._ledger.count, completed=self._earlier)
+
+    def add(self, result: Result) -> None:
+        self.output.write(result)
+        self._tokens += result.reply_tokens
+        self._latest = time.monotonic()
+        if result.message and len(self._failures) < FAILURES_SHOWN:
+            self._failures.append(result.message)
+        if self._console.is_terminal:
+            self._bar.update(self._task, completed=self._ledger.done, description=self._pace())
+
+    async def keep(self) -> None:
+        """Save and show progress until cancelled: as a bar on a terminal, and else as lines for a log."""
+        self._started = time.monotonic()
+        if self._console.is_terminal:
+            self._bar.start()
+        try:
+            while True:
+                await asyncio.sleep(SAVE_SECONDS)
+                done = self._ledger.done
+                await asyncio.to_thread(self.output.save)
+                if not self._console.is_terminal:
+                    self._console.print(f"{done:,} of {self._ledger.count:,} lines saved, {self._pace()}")
+        finally:
+            if self._console.is_terminal:
+                self._bar.stop()
+
+    def summary(self) -> str:
+        ledger, totals = self._ledger, self._ledger.totals
+        counts = f"{ledger.count:,} lines: {totals[Outcome.SUCCEEDED]:,} succeeded, {ledger.failed:,} failed"
+        lines = [*self._failures, f"{counts}. Results are in {self.output.address.given}"]
+        if self._earlier:
+            lines.append(f"{self._earlier:,} were kept from an earlier run.")
+        if self._earlier_failures:
+            lines.append(f"Of those, {self._earlier_failures:,} failed. To retry them, remove their results.")
+        if self._tokens:
+            seconds = self._latest - self._started
+            lines.append(f"{self._tokens:,} reply tokens in {seconds:.1f} s, {self._rate():,.0f} tokens/s.")
+        if totals[Outcome.UNLUCKY]:
+            lines.append(f"Run the same command again to retry the {totals[Outcome.UNLUCKY]:,} with a 5xx.")
+        return "\n".join(lines)
+
+    def _pace(self) -> str:
+        return f"{self._ledger.failed:,} failed, {self._rate():,.0f} tokens/s"
+
+    def _rate(self) -> float:
+        return self._tokens / (self._latest - self._started) if self._tokens else 0.0

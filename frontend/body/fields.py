@@ -1,0 +1,202 @@
+"""Reading a body's fields, so that each one either works or is refused by name.
+
+A field is implemented if a dialect takes it into one of its types. `TABLE` rules on all the others that
+OpenAI, vLLM, SGLang and Triton know.
+"""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from sameseed.core.errors import RequestError
+from sameseed.core.settings import Settings
+from sameseed.frontend.body import wire
+
+Part = TypeVar("Part", bound=Struct)
+
+# Its own reader refuses any nesting, and a long one must not be scanned on every request.
+_UNSCANNED = "logit_bias"
+# Parsing holds the GIL, and millions of tiny strings or arrays would hold it for seconds.
+_BYTES_FOR_A_PART = 64
+
+
+@dataclass(frozen=True)
+class Inert:
+    """Accepted, since it says nothing about the reply."""
+
+
+@dataclass(frozen=True)
+class Neutral:
+    """Accepted only at the value that asks for nothing."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Refused:
+    reason: str
+
+
+def _each(names: str, rule: Inert | Neutral | Refused) -> dict[str, Inert | Neutral | Refused]:
+    return dict.fromkeys(names.split(), rule)
+
+
+TABLE = {
+    **_each("user metadata store service_tier safety_identifier request_id session_id", Inert()),
+    **_each("prompt_cache_key prompt_cache_retention prompt_cache_options storage_routing", Inert()),
+    **_each("pad_id log_metrics return_mm_kwargs", Inert()),
+    **_each("best_of num_beams beam_width num_return_sequences length_penalty len_penalty", Neutral(1)),
+    **_each("priority routed_experts_prompt_start no_repeat_ngram_size", Neutral(0)),
+    **_each(
+        "use_beam_search early_stopping background return_token_offsets return_prompt_text", Neutral(False)
+    ),
+    **_each("return_hidden_states return_routed_experts return_perf_metrics", Neutral(False)),
+    **_each("return_log_probs return_context_logits return_generation_logits", Neutral(False)),
+    **_each("vllm_xargs mm_processor_kwargs media_io_kwargs custom_params", Neutral({})),
+    "spaces_between_special_tokens": Neutral(True),
+    "modalities": Neutral(["text"]),
+    "verbosity": Neutral("medium"),
+    "suffix": Neutral(""),
+    "logits_processors": Neutral([]),
+    **_each("functions function_call", Refused("use tools and tool_choice")),
+    **_each("guided_json guided_regex guided_choice guided_grammar", Refused("use structured_outputs")),
+    **_each("guided_decoding_backend guided_whitespace_pattern", Refused("use structured_outputs")),
+    **_each("structural_tag", Refused("use tools, or a grammar")),
+    **_each("logprob_token_ids token_ids_logprob", Refused("only the likeliest tokens can be reported")),
+    **_each("audio image image_data video_data audio_data", Refused("this server handles text only")),
+    **_each("prompt_embeds input_embeds", Refused("send text or token ids")),
+    **_each("embedding_bias_words embedding_bias_weights", Refused("use logit_bias")),
+    **_each(
+        "previous_response_id conversation context_management session_params",
+        Refused("this server stores nothing, so send the whole conversation"),
+    ),
+    **_each(
+        "web_search_options moderation access_programs max_tool_calls background_options",
+        Refused("this server runs no tools or services of its own"),
+    ),
+    **_each("kv_transfer_params ec_transfer_params", Refused("a reply is computed on one replica")),
+    **_each("lora_path custom_logit_processor", Refused("this server runs its one model unchanged")),
+    "chat_template": Refused("the template is a server setting"),
+    "prediction": Refused("drafts come from the prompt, with the server setting speculate"),
+    "repetition_detection": Refused("use penalties and max_tokens"),
+    "prompt": Refused("this route has no stored prompts, and takes its text in another field"),
+    "stop_regex": Refused("use stop"),
+}
+
+
+class Fields:
+    """The fields of one body that nothing has taken yet."""
+
+    def __init__(self, body: bytes, settings: Settings) -> None:
+        self._settings = settings
+        self._values = wire.split_object(body)
+        self._spellings: dict[str, str] = {}  # our name -> the client's
+        self._known: set[str] = set()
+        self._lifted: set[str] = set()  # in the client's spelling
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def lift(self, name: str) -> None:
+        """Treat the fields of the object `name` as if they were at the top level."""
+        self._known.add(name)
+        if (nested := self._values.pop(name, None)) is not None:
+            for inner, value in wire.split_object(nested, name).items():
+                self._put(inner, value, inner)
+                self._lifted.add(inner)
+
+    def rename(self, aliases: Mapping[str, str]) -> None:
+        """Accept each key of `aliases` as another spelling of its value."""
+        self._known.update(aliases)
+        for theirs in [name for name in self._values if name in aliases]:
+            self._put(aliases[theirs], self._values.pop(theirs), self._spellings.get(theirs, theirs))
+
+    def take(self, part: type[Part], **defaults: Any) -> Part:
+        """Remove and check the fields that `part` declares. `defaults` replace its own."""
+        decoders = _decoders(part)
+        self._known.update(decoders)
+        values = defaults | {name: self._decode(name, decoders[name]) for name in decoders if name in self}
+        for name in _required(part):
+            if name not in values:
+                raise RequestError(f"{name} is required.", name)
+        return part(**values)
+
+    def stands_for(self, name: str, spelling: str) -> None:
+        """Note that a dialect has made our setting `name` out of the client's field `spelling`."""
+        self._spellings[name] = self._spellings.get(spelling, spelling)
+
+    @contextmanager
+    def in_clients_words(self) -> Iterator[None]:
+        """Make a refusal name its field as the client did."""
+        try:
+            yield
+        except RequestError as error:
+            if error.param is None or error.param not in self._spellings:
+                raise
+            spelling = self._spellings[error.param]
+            message = error.message.replace(error.param, spelling, 1)
+            raise RequestError(message, spelling, error.status, error.code) from None
+
+    def finish(self) -> list[str]:
+        """Rule on the fields that are left. Return the unknown ones, if the server only warns of them."""
+        unknown = []
+        for name in list(self._values):
+            spelling = self._spellings.get(name, name)
+            self._check_structure(name)
+            match TABLE.get(name):
+                case Neutral(value) if self._decode(name, _ANY) != value:
+                    only = wire.encode(value).decode()
+                    raise RequestError(f"{spelling} is supported only as {only}.", spelling)
+                case Refused(reason):
+                    raise RequestError(f"{spelling} is not supported: {reason}.", spelling)
+                case None if self._settings.unknown_fields == "refuse":
+                    raise self._unknown(spelling)
+                case None:
+                    unknown.append(spelling)
+        return unknown
+
+    def _put(self, name: str, value: Raw, spelling: str) -> None:
+        if self._values.setdefault(name, value) != value:
+            other = self._spellings.get(name, name)
+            raise RequestError(f"{spelling} and {other} are one setting, and have two values.", spelling)
+        self._spellings[name] = spelling
+
+    def _check_structure(self, name: str) -> None:
+        if name != _UNSCANNED:
+            settings, spelling = self._settings, self._spellings.get(name, name)
+            max_depth = settings.max_json_depth - (spelling in self._lifted)
+            max_parts = max(settings.max_body_bytes // _BYTES_FOR_A_PART, 1 << 16)
+            wire.check_structure(bytes(self._values[name]), spelling, max_depth, max_parts)
+
+    def _decode(self, name: str, decoder: msgspec.json.Decoder[Any]) -> Any:
+        spelling = self._spellings.get(name, name)
+        self._check_structure(name)
+        try:
+            return decoder.decode(self._values.pop(name))
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            problem, _, path = str(error).partition(" - at `$")
+            raise RequestError(f"{spelling}{path.rstrip('`')}: {problem[:200]}.", spelling) from None
+
+    def _unknown(self, name: str) -> RequestError:
+        nearest = difflib.get_close_matches(name[:80], self._known - {name}, n=1, cutoff=0)
+        hint = f" Did you mean {nearest[0]}?" if nearest else ""
+        return RequestError(f"Unknown field {wire.excerpt(name)}.{hint}", name[:80])
+
+
+_ANY = msgspec.json.Decoder()
+
+
+@cache
+def _decoders(part: type[Struct]) -> dict[str, msgspec.json.Decoder[Any]]:
+    return {field.name: msgspec.json.Decoder(field.type) for field in msgspec.structs.fields(part)}
+
+
+@cache
+def _required(part: type[Struct]) -> list[str]:
+    return [field.name for field in msgspec.structs.fields(part) if field.required]

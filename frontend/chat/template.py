@@ -1,0 +1,157 @@
+"""A conversation as the prompt text that the model was trained on."""
+
+import inspect
+import json
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import msgspec
+
+from sameseed.core.errors import RequestError, SetupError
+from sameseed.core.settings import Settings
+from sameseed.frontend.body.wire import Json, excerpt
+from sameseed.frontend.chat.conversation import Conversation, Message, PastCall, text_of
+from sameseed.frontend.chat.formats import FORMATS, HERMES, detect_format
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, settings: Settings) -> None:
+        self._tokenizer = tokenizer
+        own = _read_setting(settings.chat_template) if settings.chat_template else tokenizer.chat_template
+        named = own if isinstance(own, dict) else {"default": own}
+        self.source: str | None = named.get("default")
+        self._source_with_tools: str = named.get("tool_use") or self.source or ""
+        self.has_tools = "tools" in self._source_with_tools
+        self.tool_format = FORMATS.get(settings.tool_format) or detect_format(self._source_with_tools)
+        parameters = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved = {*parameters, "self", "messages", "conversations"}
+        if settings.chat_template:
+            self._check_syntax()
+
+    def reads(self, variable: str) -> bool:
+        return variable in (self.source or "")
+
+    def render(self, conversation: Conversation, field: str) -> str:
+        if self.source is None:
+            raise RequestError("This model has no chat template. Send a prompt, or set chat_template.", field)
+        messages = [_plain(message, field) for message in conversation.messages]
+        tools = [_plain_tool(tool.function) for tool in conversation.tools]
+        variables = self._variables(conversation)
+        try:
+            if not self.has_tools:
+                messages, tools = self._spell_out_tools(messages, tools), []
+            text: str = self._tokenizer.apply_chat_template(
+                messages,
+                tools=tools or None,
+                chat_template=self._source_with_tools if tools else self.source,
+                tokenize=False,
+                **variables,
+            )
+        except Exception as error:  # a template is a program, and may raise anything on odd input
+            raise RequestError(f"The chat template refused {field}: {str(error)[:300]}", field) from None
+        return text
+
+    def _variables(self, conversation: Conversation) -> Json:
+        continued, opened = conversation.continue_final_message, conversation.add_generation_prompt
+        if continued and opened:
+            message = "continue_final_message and add_generation_prompt cannot both be true."
+            raise RequestError(message, "continue_final_message")
+        if reserved := self._reserved & conversation.chat_template_kwargs.keys():
+            raise RequestError(
+                f"chat_template_kwargs cannot set {excerpt(min(reserved))}.", "chat_template_kwargs"
+            )
+        if conversation.documents and not self.reads("documents"):
+            raise RequestError("This model's chat template has no documents.", "documents")
+        variables: Json = {
+            "continue_final_message": continued,
+            "add_generation_prompt": not continued if opened is None else opened,
+            "documents": conversation.documents or None,
+        }
+        if effort := conversation.reasoning_effort:
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return variables | conversation.chat_template_kwargs
+
+    def _spell_out_tools(self, messages: list[Json], tools: list[Json]) -> list[Json]:
+        """Put tools, calls and results in the text, where a template without tools would drop them."""
+        form = self.tool_format or HERMES
+        for message in messages:
+            for call in message.pop("tool_calls", []):
+                function = call["function"]
+                written = _dump({"name": function["name"], form.arguments_key: function["arguments"]})
+                message["content"] += f"\n{form.start}\n{written}\n{form.end}"
+        messages = _results_as_user_turns(messages)
+        if tools:
+            listing = "\n".join(_dump(tool["function"]) for tool in tools)
+            messages[0]["content"] = f"These functions can be called:\n{listing}\n\n{messages[0]['content']}"
+        return messages
+
+    def _check_syntax(self) -> None:
+        try:
+            greeting = [{"role": "user", "content": "Hello"}]
+            self._tokenizer.apply_chat_template(greeting, chat_template=self.source, tokenize=False)
+        except jinja2.TemplateSyntaxError as error:
+            raise SetupError(f"chat_template, line {error.lineno}: {error.message}") from None
+        except jinja2.TemplateError:
+            pass  # it compiles, and wants other messages than these
+
+
+def _read_setting(setting: str) -> str:
+    if "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        return Path(setting).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise SetupError(f"chat_template is neither a Jinja template nor a readable file: {error}") from None
+
+
+def _plain(message: Message, field: str) -> Json:
+    reasoning = message.reasoning or message.reasoning_content
+    plain = {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": text_of(message.content, field),
+        "name": message.name,
+        "reasoning": reasoning,
+        "reasoning_content": reasoning,
+        "tool_calls": [_plain_call(call) for call in message.tool_calls or []] or None,
+        "tool_call_id": message.tool_call_id,
+    }
+    return {key: value for key, value in plain.items() if value is not None}
+
+
+def _results_as_user_turns(messages: list[Json]) -> list[Json]:
+    """Results and the user's words beside them make one turn: some templates need roles to alternate."""
+    turns: list[Json] = []
+    for is_users, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
+        run = list(group)
+        if is_users and any(message["role"] == "tool" for message in run):
+            said = ["The function returned: " * (each["role"] == "tool") + each["content"] for each in run]
+            run = [{"role": "user", "content": "\n\n".join(said)}]
+        turns += run
+    return turns
+
+
+def _plain_call(call: PastCall) -> Json:
+    """Templates want the arguments as an object, and OpenAI sends them as its JSON."""
+    arguments: Any = call.function.arguments or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = msgspec.json.decode(arguments)
+        except (msgspec.DecodeError, RecursionError):
+            arguments = call.function.arguments  # a model's broken call is history too
+    return {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.function.name, "arguments": arguments},
+    }
+
+
+def _plain_tool(function: msgspec.Struct) -> Json:
+    described = msgspec.to_builtins(function)
+    described.pop("strict", None)  # it speaks to the server, not to the model
+    return {"type": "function", "function": described}
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

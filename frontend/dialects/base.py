@@ -1,0 +1,107 @@
+"""What a dialect is."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from msgspec import Meta, Struct
+
+from sameseed.core.errors import RequestError
+from sameseed.frontend.body.fields import Fields
+from sameseed.frontend.body.wire import Json
+from sameseed.frontend.planning.model import ServedModel
+from sameseed.frontend.planning.query import ALIASES, Options, Prompt, Query
+from sameseed.frontend.reply.answer import Answer, Choice, Piece
+
+DONE = b"data: [DONE]\n\n"
+
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class Delivery(Struct, frozen=True):
+    model: str | None = None
+    stream: bool = False
+    stream_interval: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+
+
+class Dialect(ABC):
+    """One exchange with a client. An unstreamed reply is `whole`; a stream is `chunk`s, then `closing`."""
+
+    parts: ClassVar[tuple[type[Struct], ...]]  # the types that the body's fields are taken into
+    aliases: ClassVar[Mapping[str, str]] = ALIASES  # other spellings of those fields
+    nest: ClassVar[str | None] = None  # an object whose fields count as the body's own
+
+    query: Query
+    delivery: Delivery
+
+    def __init__(self, fields: Fields, model: ServedModel) -> None:
+        self.fields, self.model = fields, model
+        self.created = int(time.time())
+        if self.nest:
+            fields.lift(self.nest)
+        fields.rename(self.aliases)
+        self._read(fields)
+        if self.query.options.structured_outputs and not self.query.options.response_format:
+            fields.stands_for("response_format", "structured_outputs")  # the engine blames a grammar on that
+
+    @property
+    def model_name(self) -> str:
+        return self.delivery.model or self.model.names[0]
+
+    @abstractmethod
+    def _read(self, fields: Fields) -> None:
+        """Set `query` and `delivery`."""
+
+    @abstractmethod
+    def whole(self, answer: Answer) -> Any: ...
+
+    @abstractmethod
+    def chunk(self, answer: Answer, choice: Choice, piece: Piece) -> bytes: ...
+
+    def closing(self, answer: Answer) -> bytes:
+        return DONE
+
+    def _take_delivery(self, fields: Fields) -> None:
+        self.delivery = fields.take(Delivery)
+        self.model.resolve_name(self.delivery.model)
+
+    def _echo(self, choice: Choice) -> str:
+        """The prompt as text, to go before a reply. A continued reply has had it already."""
+        options, request = self.query.options, choice.request
+        if request.reply:
+            return ""
+        if isinstance(choice.prompt, str) and options.truncate_prompt_tokens is None:
+            return choice.prompt
+        return self.model.vocabulary.decode(request.prompt, options.skip_special_tokens)
+
+
+def error_body(error: RequestError) -> Json:
+    """OpenAI's shape, which SGLang's clients read too."""
+    kind = "server_error" if error.status >= 500 else _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+
+def as_prompts(given: str | list[Any], field: str) -> list[Prompt]:
+    """One prompt or several, each as text or as ids."""
+    if isinstance(given, str):
+        return [given]
+    kinds = set(map(type, given))
+    if kinds <= {int}:
+        return [given]
+    if int in kinds:
+        raise RequestError(f"{field} mixes token ids with whole prompts.", field)
+    return given
+
+
+def refuse_options(options: Options, *names: str) -> None:
+    """Refuse the settings whose results a dialect's replies have no place for."""
+    defaults = Options()
+    for name in names:
+        if getattr(options, name) != getattr(defaults, name):
+            raise RequestError(f"{name} is not supported on this route. Use /v1/completions.", name)
+
+
+def flags(choice: Choice) -> Json:
+    """What every dialect reports of a finished reply, under the same names."""
+    return {"watermarked": choice.watermarked, "reasoning_capped": choice.reasoning_capped}

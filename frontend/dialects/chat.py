@@ -1,0 +1,79 @@
+"""OpenAI's /v1/chat/completions."""
+
+from msgspec import Struct
+
+from sameseed.core.errors import RequestError
+from sameseed.frontend.body.fields import Fields
+from sameseed.frontend.body.wire import Json
+from sameseed.frontend.chat.calls import ToolCall
+from sameseed.frontend.chat.conversation import Conversation, text_of
+from sameseed.frontend.dialects.base import Delivery
+from sameseed.frontend.dialects.openai import OpenAIDialect, Presentation
+from sameseed.frontend.planning.query import Alternatives, Options, Query
+from sameseed.frontend.reply.answer import Choice, Piece
+
+
+class ChatLogprobs(Struct, frozen=True):
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+
+    def alternatives(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        return self.top_logprobs if self.logprobs else None
+
+
+class Chat(OpenAIDialect):
+    parts = (Conversation, ChatLogprobs, Options, Delivery, Presentation)
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def _read(self, fields: Fields) -> None:
+        super()._read(fields)
+        conversation = fields.take(Conversation)
+        options = fields.take(Options, logprobs=fields.take(ChatLogprobs).alternatives())
+        self.query = Query([conversation], options, "messages", allows_empty_reply=self.presentation.echo)
+        # As in vLLM, an echo repeats the message that the reply goes on with, if there is one.
+        final = conversation.messages[-1]
+        echoes = self.presentation.echo and not options.completion_token_ids
+        goes_on = conversation.continue_final_message or final.role == "assistant"
+        self._echoed = text_of(final.content) if echoes and goes_on else ""
+        self._no_text = None if conversation.tools else ""  # so that a message of calls alone adds up to null
+
+    def _choice(self, choice: Choice, piece: Piece) -> Json:
+        text = self._echoed + piece.text if piece.first else piece.text
+        written = (
+            {"delta": _delta(text or self._no_text, piece)}
+            if self.delivery.stream
+            else {"message": _message(text, piece)}
+        )
+        if self.query.options.logprobs is None:
+            return written | {"logprobs": None}
+        return written | {"logprobs": {"content": self.logprobs.for_chat(piece.token_ids, piece.logprobs)}}
+
+    def _place_prompt_details(self, envelope: Json, written: Json, choice: Choice) -> None:
+        if choice.index == 0:
+            envelope |= self._prompt_details(choice, self.query.options.prompt_logprobs is not None)
+
+
+def _message(text: str, piece: Piece) -> Json:
+    message: Json = {"role": "assistant", "content": text, "refusal": None} | _reasoning(piece)
+    if piece.calls:
+        message |= {"content": text or None, "tool_calls": [_call(call) for call in piece.calls]}
+    return message
+
+
+def _delta(text: str | None, piece: Piece) -> Json:
+    delta: Json = {"role": "assistant", "content": text} if piece.first else {"content": text}
+    if piece.calls:
+        delta["tool_calls"] = [{"index": call.index} | _call(call) for call in piece.calls]
+    return delta | _reasoning(piece)
+
+
+def _reasoning(piece: Piece) -> Json:
+    return {"reasoning": piece.reasoning, "reasoning_content": piece.reasoning} if piece.reasoning else {}
+
+
+def _call(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

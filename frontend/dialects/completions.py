@@ -1,0 +1,67 @@
+"""OpenAI's /v1/completions."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sameseed.core.messages import Logprob
+from sameseed.frontend.body.fields import Fields
+from sameseed.frontend.body.wire import Json
+from sameseed.frontend.dialects.base import Delivery, as_prompts
+from sameseed.frontend.dialects.logprobs import Offsets
+from sameseed.frontend.dialects.openai import OpenAIDialect, Presentation
+from sameseed.frontend.planning.query import Count, Options, Query, TokenIds
+from sameseed.frontend.reply.answer import Choice, Piece
+
+
+class Prompts(Struct, frozen=True):
+    prompt: str | list[Count | str | TokenIds]
+
+
+class Completions(OpenAIDialect):
+    parts = (Prompts, Options, Delivery, Presentation)
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def _read(self, fields: Fields) -> None:
+        super()._read(fields)
+        prompts = as_prompts(fields.take(Prompts).prompt, "prompt")
+        options = fields.take(Options, max_tokens=16)
+        self._lists_prompt_logprobs = options.prompt_logprobs is not None
+        if self.presentation.echo and options.prompt_logprobs is None and not options.completion_token_ids:
+            options = replace(options, prompt_logprobs=options.logprobs)
+        self.query = Query(prompts, options, allows_empty_reply=self.presentation.echo)
+        self._offsets: dict[int, Offsets] = {}
+
+    def _choice(self, choice: Choice, piece: Piece) -> Json:
+        echo = self._echo(choice) if self.presentation.echo and piece.first else None
+        wanted = self.query.options.logprobs is not None
+        return {
+            "text": (echo or "") + piece.text,
+            "logprobs": self._logprobs(choice, piece, echo) if wanted else None,
+        }
+
+    def _place_prompt_details(self, envelope: Json, written: Json, choice: Choice) -> None:
+        written |= self._prompt_details(choice, self._lists_prompt_logprobs)
+
+    def _logprobs(self, choice: Choice, piece: Piece, echo: str | None) -> Json:
+        request = choice.request
+        pieces = self.model.vocabulary.visible(request.skip_special_tokens)
+        if piece.first:
+            self._offsets[choice.index] = Offsets(pieces, len(echo or ""))
+            self._offsets[choice.index].advance(request.reply)
+        tokens, offsets = piece.token_ids, self._offsets[choice.index].advance(piece.token_ids)
+        logprobs: list[Logprob | None] = [*piece.logprobs]
+        if echo is not None and not request.reply:
+            tokens = [*request.prompt, *tokens]
+            logprobs = [None, *choice.prompt_logprobs, *logprobs]
+            offsets = self._echo_offsets(choice, echo) + offsets
+        return self.logprobs.for_completion(tokens, logprobs, offsets)
+
+    def _echo_offsets(self, choice: Choice, echo: str) -> list[int]:
+        """Counted from the end: a prompt as it was typed lacks the BOS or space that a tokenizer prepends."""
+        request = choice.request
+        hides_special = request.skip_special_tokens and echo != choice.prompt
+        counter = Offsets(self.model.vocabulary.visible(hides_special))
+        offsets = counter.advance(request.prompt)
+        prepended = max(counter.position - len(echo), 0)
+        return [max(offset - prepended, 0) for offset in offsets]

@@ -1,0 +1,108 @@
+"""What OpenAI's chat and text completions share: the envelope, usage, and a choice's extra fields."""
+
+from abc import abstractmethod
+from typing import ClassVar, Literal
+
+from msgspec import Struct
+
+from sameseed.frontend.body.fields import Fields
+from sameseed.frontend.body.wire import Json, event
+from sameseed.frontend.dialects.base import DONE, Dialect, flags
+from sameseed.frontend.dialects.logprobs import LogprobWriter
+from sameseed.frontend.reply.answer import Answer, Choice, Piece, Usage
+
+
+class StreamOptions(Struct, frozen=True, forbid_unknown_fields=True):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: Literal[False] | None = None
+
+
+class Presentation(Struct, frozen=True):
+    stream_options: StreamOptions = StreamOptions()
+    echo: bool = False
+    return_tokens_as_token_ids: bool = False
+
+
+class OpenAIDialect(Dialect):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def _read(self, fields: Fields) -> None:
+        self._take_delivery(fields)
+        self.presentation = fields.take(Presentation)
+        self.logprobs = LogprobWriter(self.model.vocabulary, self.presentation.return_tokens_as_token_ids)
+
+    @abstractmethod
+    def _choice(self, choice: Choice, piece: Piece) -> Json:
+        """The fields that hold a piece's text and its logprobs."""
+
+    @abstractmethod
+    def _place_prompt_details(self, envelope: Json, written: Json, choice: Choice) -> None:
+        """Put `_prompt_details` where this route's clients look for them."""
+
+    def whole(self, answer: Answer) -> Json:
+        pieces = [(choice, choice.whole()) for choice in answer.choices]
+        return self._envelope(answer, self.whole_object, pieces) | {"usage": _usage(answer.usage())}
+
+    def chunk(self, answer: Answer, choice: Choice, piece: Piece) -> bytes:
+        envelope = self._envelope(answer, self.chunk_object, [(choice, piece)])
+        if self.presentation.stream_options.continuous_usage_stats:
+            envelope["usage"] = _usage(answer.usage())
+        return event(envelope)
+
+    def closing(self, answer: Answer) -> bytes:
+        if not self.presentation.stream_options.include_usage:
+            return DONE
+        return event(self._envelope(answer, self.chunk_object, []) | {"usage": _usage(answer.usage())}) + DONE
+
+    def _envelope(self, answer: Answer, kind: str, pieces: list[tuple[Choice, Piece]]) -> Json:
+        envelope: Json = {
+            "id": f"{self.id_prefix}-{answer.id}",
+            "object": kind,
+            "created": self.created,
+            "model": self.model_name,
+            "system_fingerprint": answer.fingerprint,
+            "choices": [],
+        }
+        for choice, piece in pieces:
+            written = {"index": choice.index} | self._choice(choice, piece) | self._status(choice, piece)
+            envelope["choices"].append(written)
+            if piece.first:
+                self._place_prompt_details(envelope, written, choice)
+        return envelope
+
+    def _status(self, choice: Choice, piece: Piece) -> Json:
+        status: Json = {"finish_reason": None, "seed": choice.request.seed}
+        if piece.last:
+            status |= {"finish_reason": choice.finish_reason, "stop_reason": choice.stop_reason} | flags(
+                choice
+            )
+        if self.query.options.return_token_ids:
+            status["token_ids"] = piece.token_ids
+        return status
+
+    def _prompt_details(self, choice: Choice, with_logprobs: bool) -> Json:
+        details: Json = {}
+        if self.query.options.return_token_ids:
+            details["prompt_token_ids"] = choice.request.prompt
+        if with_logprobs:
+            details["prompt_logprobs"] = self.logprobs.for_prompt(
+                choice.request.prompt, choice.prompt_logprobs
+            )
+        return details
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.reply_tokens,
+        "total_tokens": usage.prompt_tokens + usage.reply_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {
+            "reasoning_tokens": usage.reasoning_tokens,
+            "accepted_prediction_tokens": usage.accepted_drafts,
+            "rejected_prediction_tokens": usage.rejected_drafts,
+        },
+    }

@@ -1,0 +1,89 @@
+"""The routes that need no engine: the model list, vLLM's tokenizer routes, and the watermark detector."""
+
+from msgspec import Struct
+
+from sameseed.core.errors import RequestError
+from sameseed.core.watermark import Detection, Detector
+from sameseed.frontend.body.fields import Fields
+from sameseed.frontend.body.wire import Json
+from sameseed.frontend.chat.conversation import Conversation
+from sameseed.frontend.planning.model import ServedModel
+from sameseed.frontend.planning.query import TokenIds
+
+
+class TokenizeBody(Struct, frozen=True):
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Struct, frozen=True):
+    tokens: TokenIds
+    model: str | None = None
+
+
+class DetectBody(Struct, frozen=True):
+    model: str | None = None
+    text: str | None = None
+    token_ids: TokenIds | None = None
+
+
+def model_card(name: str, model: ServedModel) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": model.created,
+        "owned_by": "sameseed",
+        "root": model.root,
+        "max_model_len": model.context_length,
+    }
+
+
+def model_list(model: ServedModel) -> Json:
+    return {"object": "list", "data": [model_card(name, model) for name in model.names]}
+
+
+def tokenize(fields: Fields, model: ServedModel) -> Json:
+    body = fields.take(TokenizeBody)
+    model.resolve_name(body.model)
+    is_text = body.prompt is not None
+    if is_text == ("messages" in fields):
+        raise RequestError("Give either prompt or messages.", "prompt")
+    text = (
+        body.prompt
+        if body.prompt is not None
+        else model.template.render(fields.take(Conversation), "messages")
+    )
+    ids = model.tokenizer.encode(
+        text, is_text if body.add_special_tokens is None else body.add_special_tokens
+    )
+    names = model.tokenizer.pretrained.convert_ids_to_tokens(ids) if body.return_token_strs else None
+    return {"count": len(ids), "max_model_len": model.context_length, "tokens": ids, "token_strs": names}
+
+
+def detokenize(fields: Fields, model: ServedModel) -> Json:
+    body = fields.take(DetokenizeBody)
+    model.resolve_name(body.model)
+    model.check_ids(body.tokens, "tokens")
+    return {"prompt": model.tokenizer.decode(body.tokens)}
+
+
+def tokenizer_info(model: ServedModel) -> Json:
+    tokenizer = model.tokenizer.pretrained
+    return {
+        "tokenizer_class": type(tokenizer).__name__,
+        **{name: getattr(tokenizer, name) for name in ("bos_token", "eos_token", "unk_token", "pad_token")},
+        "model_max_length": model.context_length,
+        "chat_template": model.template.source,
+    }
+
+
+def detect(fields: Fields, model: ServedModel, detector: Detector) -> Detection:
+    body = fields.take(DetectBody)
+    model.resolve_name(body.model)
+    if (body.text is None) == (body.token_ids is None):
+        raise RequestError("Give either text or token_ids.", "text")
+    ids = body.token_ids or model.tokenizer.encode(body.text or "", add_special_tokens=False)
+    model.check_ids(ids, "token_ids")
+    return detector.detect(ids)

@@ -1,0 +1,1 @@
+"""Response formats as checked llguidance grammars."""

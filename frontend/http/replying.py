@@ -1,0 +1,92 @@
+"""Reading a body within its limit, and sending a reply for as long as the client stays."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+from urllib.parse import quote
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from sameseed.core.errors import RequestError
+from sameseed.frontend.body import wire
+from sameseed.frontend.dialects.base import Dialect
+from sameseed.frontend.service.exchange import Exchange
+from sameseed.frontend.service.service import Reader, Service
+
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # or nginx holds the events back
+}
+_MAX_NAMED_FIELDS = 16
+
+
+def json_response(value: Any, unknown_fields: list[str] | None = None) -> Response:
+    body = value if isinstance(value, bytes) else wire.encode(value)
+    return Response(body, headers=_warning(unknown_fields or []), media_type="application/json")
+
+
+async def read_body(request: Request, service: Service) -> bytes:
+    if (declared := request.headers.get("content-length", "")).isdecimal():
+        service.check_body_size(int(declared))
+    chunks, size = [], 0
+    try:
+        async for chunk in request.stream():
+            service.check_body_size(size := size + len(chunk))
+            chunks.append(chunk)
+    except ClientDisconnect:
+        raise RequestError("The connection closed before the end of the body.") from None
+    return b"".join(chunks)
+
+
+class GeneratedResponse(Response):
+    """Sends its status only once the request is admitted, and cancels the request if the client leaves."""
+
+    def __init__(self, service: Service, reader: Reader[Dialect], body: bytes) -> None:
+        super().__init__()
+        self._service, self._reader, self._request_body = service, reader, body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await _while_connected(self._reply(scope, receive, send), receive)
+
+    async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request_id = scope["sameseed.request_id"]
+        async with self._service.exchange(self._reader, self._request_body, request_id) as exchange:
+            if exchange.dialect.delivery.stream:
+                await _stream(exchange, send)
+            else:
+                await json_response(await exchange.whole(), exchange.unknown_fields)(scope, receive, send)
+
+
+async def _stream(exchange: Exchange, send: Send) -> None:
+    headers = _STREAM_HEADERS | _warning(exchange.unknown_fields)
+    raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+    async for data in exchange.events():
+        await send({"type": "http.response.body", "body": data, "more_body": not exchange.answer.done})
+
+
+async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """Serve also cancels a request whose client has left, but a header lets the client switch that off."""
+    task = asyncio.create_task(work)
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    watcher = asyncio.create_task(watch())
+    try:
+        await asyncio.wait([task, watcher], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watcher.cancel()
+        task.cancel()
+        await asyncio.wait([task])
+    if not task.cancelled():
+        task.result()
+
+
+def _warning(unknown_fields: list[str]) -> dict[str, str]:
+    names = [quote(name[:64], safe="") for name in unknown_fields[:_MAX_NAMED_FIELDS]]
+    return {"x-sameseed-unknown-fields": ", ".join(names)} if names else {}

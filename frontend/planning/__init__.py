@@ -1,0 +1,1 @@
+"""From a query in any dialect to the engine's requests."""

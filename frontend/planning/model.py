@@ -1,0 +1,99 @@
+"""All that is known of the served model without its weights."""
+
+import logging
+import time
+from collections.abc import Sequence
+from functools import cache
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+
+from sameseed.core.checkpoint import Checkpoint
+from sameseed.core.errors import RequestError, SetupError
+from sameseed.core.messages import GREEDY_BELOW, Sampling
+from sameseed.core.settings import Settings
+from sameseed.core.tokens.markers import find_markers
+from sameseed.core.tokens.tokenizer import Tokenizer
+from sameseed.core.tokens.vocabulary import Vocabulary
+from sameseed.core.watermark import read_keys
+from sameseed.frontend.bias import BiasCombiner
+from sameseed.frontend.body.wire import excerpt
+from sameseed.frontend.chat.template import ChatTemplate
+from sameseed.frontend.planning.query import Options
+
+logger = logging.getLogger(__name__)
+
+_MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class ServedModel:
+    """Raises `SetupError` for a template, preset, marker or key that cannot work."""
+
+    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        self.settings = settings
+        self.root = checkpoint.name
+        self.config = checkpoint.config
+        self.names = settings.served_model_name or (settings.model,)
+        self.created = int(time.time())
+        self.context_length = checkpoint.context_length(settings.max_model_len)
+        self.vocabulary = Vocabulary.of(checkpoint)
+        self.tokenizer = Tokenizer(checkpoint.load_tokenizer(), checkpoint.config, self.vocabulary.size)
+        self.template = ChatTemplate(self.tokenizer.pretrained, settings)
+        self.markers = find_markers(self.template.source, self.vocabulary, settings)
+        self.biases = BiasCombiner(self.vocabulary, settings.logit_bias_presets)
+        self._has_key = bool(read_keys(settings))
+        self._defaults = _sampling_defaults(checkpoint)
+
+    def resolve_name(self, name: str | None, aliases: Sequence[str] = ()) -> str:
+        """The name under which to answer a request for the model `name`."""
+        if not name:
+            return self.names[0]
+        if name not in self.names and name not in aliases:
+            message = (
+                f"The model {excerpt(name)} is not served here. This server has {', '.join(self.names)}."
+            )
+            raise RequestError(message, "model", HTTPStatus.NOT_FOUND, "model_not_found")
+        return name
+
+    def check_ids(self, ids: Sequence[int], field: str) -> None:
+        if ids and (highest := max(ids)) >= (size := self.vocabulary.size):
+            raise RequestError(
+                f"{field} has the id {highest}, outside the vocabulary of {size} tokens.", field
+            )
+
+    def sampling(self, options: Options) -> Sampling:
+        values = self._defaults | {
+            name: value
+            for name in Sampling.__struct_fields__
+            if (value := getattr(options, name)) is not None
+        }
+        values["top_k"] = max(values.get("top_k", 0), 0)
+        values["watermarking"] = self._marks(options.watermarking, values.get("temperature", 1))
+        return Sampling(**values)
+
+    def _marks(self, wanted: bool | None, temperature: float) -> bool:
+        if wanted and not self._has_key:
+            raise RequestError("watermarking needs a server with a watermark_key_file.", "watermarking")
+        if wanted is False and self.settings.watermark_enforce:
+            raise RequestError("watermarking cannot be switched off on this server.", "watermarking")
+        marks = self._has_key and wanted is not False
+        if marks and temperature < GREEDY_BELOW:
+            _warn_once("Greedy replies carry no watermark: there is no draw for the key to decide.")
+            return False
+        return marks
+
+
+def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
+    config = checkpoint.generation_config
+    given = {name: config[name] for name in _MODEL_DEFAULTS if config.get(name) is not None}
+    try:
+        checked = msgspec.convert(given, Options)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"generation_config.json of {checkpoint.name}: {error}") from None
+    return {name: getattr(checked, name) for name in given}
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)

@@ -1,0 +1,100 @@
+"""The one request type. Every dialect, and the Python API, is a translation to a `Query`."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Raw, Struct, field
+
+from sameseed.core.messages import MAX_TOP_LOGPROBS
+from sameseed.frontend.chat.conversation import Conversation
+
+# The sampler works in float32, which must hold these numbers and their inverses.
+_HUGE, _TINY = 1e30, 1e-30
+
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+CountOrOff = Annotated[int, Meta(ge=-1, lt=2**31)]
+Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+TokenIds = list[Count]
+Prompt = str | TokenIds | Conversation
+
+ALIASES = {"max_completion_tokens": "max_tokens", "thinking_token_budget": "reasoning_max_tokens"}
+
+
+class NamedSchema(Struct, frozen=True):
+    schema: dict[str, Any] | None = None
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # a schema is always enforced
+
+
+class ResponseFormat(Struct, frozen=True, forbid_unknown_fields=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Struct, frozen=True, forbid_unknown_fields=True):
+    """Exactly one of these."""
+
+    json: dict[str, Any] | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    grammar: str | None = None
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    """The settings that every door takes. Where the default is null, the model or the server decides."""
+
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    seed: int | None = None
+
+    temperature: Annotated[float, Meta(ge=0, le=_HUGE)] | None = None
+    top_k: CountOrOff | None = None
+    top_p: Fraction | None = None
+    min_p: Fraction | None = None
+    repetition_penalty: Annotated[float, Meta(ge=_TINY, le=_HUGE)] | None = None
+    repetition_scope: Literal["all", "reply"] = "all"
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    watermarking: bool | None = None
+
+    logit_bias: Raw = field(default_factory=Raw)  # unparsed: a long list is recognised by its bytes
+    logit_bias_preset: str | None = None
+    ban_scripts: Annotated[list[str], Meta(max_length=256)] = []
+    allowed_token_ids: TokenIds | None = None
+    bad_words: str | list[str] = []
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+    stop: str | list[str] = []
+    stop_token_ids: TokenIds = []
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    completion_token_ids: TokenIds = []
+    reasoning_max_tokens: CountOrOff | None = None
+
+    logprobs: Alternatives | None = None
+    prompt_logprobs: Alternatives | None = None
+    return_token_ids: bool = False
+
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: CountOrOff | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+
+
+class Query(Struct, frozen=True):
+    prompts: list[Prompt]
+    options: Options
+    prompt_field: str = "prompt"  # the name under which errors blame a prompt
+    allows_empty_reply: bool = False  # max_tokens may be 0
+
+    @property
+    def conversation(self) -> Conversation | None:
+        """A conversation is always its query's only prompt."""
+        return self.prompts[0] if isinstance(self.prompts[0], Conversation) else None

@@ -1,0 +1,186 @@
+"""The one assembly of replies: from the engine's outputs to the pieces that any dialect writes."""
+
+import codecs
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from sameseed.core.errors import RequestError
+from sameseed.core.messages import Finish, Logprob, Output, Request
+from sameseed.core.tokens.vocabulary import Vocabulary
+from sameseed.frontend.chat.calls import CallReader, ToolCall
+from sameseed.frontend.planning.plan import Plan
+from sameseed.frontend.reply.renderer import Renderer
+
+
+@dataclass
+class Piece:
+    """A stretch of a reply. Its ids are exactly those of its text, so a client can continue after it."""
+
+    text: str = ""
+    reasoning: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+    first: bool = False
+    last: bool = False
+
+    @staticmethod
+    def join(pieces: list["Piece"]) -> "Piece":
+        return Piece(
+            "".join(piece.text for piece in pieces),
+            "".join(piece.reasoning for piece in pieces),
+            [token for piece in pieces for token in piece.token_ids],
+            [logprob for piece in pieces for logprob in piece.logprobs],
+            [call for piece in pieces for call in piece.calls],
+            any(piece.first for piece in pieces),
+            any(piece.last for piece in pieces),
+        )
+
+
+class Choice:
+    """One reply in the making."""
+
+    def __init__(self, index: int, request: Request, plan: Plan, vocabulary: Vocabulary) -> None:
+        self.index, self.request = index, request
+        self.prompt = plan.query.prompts[index // plan.query.options.n]
+        self.finish: Finish | None = None
+        self.prompt_logprobs: list[Logprob] = []
+        self.watermarked = False
+        self.tokens = self.cached_tokens = self.accepted_drafts = self.rejected_drafts = 0
+
+        conversation = plan.query.conversation
+        self._shows_reasoning = conversation is not None and conversation.include_reasoning
+        self._renderer = Renderer(
+            request,
+            vocabulary,
+            include_stop_str_in_output=plan.query.options.include_stop_str_in_output,
+            split_reasoning=conversation is not None,
+        )
+        self._calls = None
+        if plan.tool_format:
+            self._calls = CallReader(
+                plan.tool_format, plan.tool_names, request, _given_text(request, vocabulary)
+            )
+        self._logprobs: list[Logprob] = []  # of the tokens that the renderer holds back
+        self._held: list[Piece] = []
+        self._pieces: list[Piece] = []
+
+    @property
+    def finish_reason(self) -> str | None:
+        if self.finish and self.finish.reason == "stop" and self._calls and self._calls.count:
+            return "tool_calls"
+        return self.finish.reason if self.finish else None
+
+    @property
+    def stop_reason(self) -> int | str | None:
+        return self.finish.matched if self.finish else None
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._renderer.reasoning_tokens
+
+    @property
+    def reasoning_capped(self) -> bool:
+        return self._renderer.reasoning_capped
+
+    def whole(self) -> Piece:
+        """All that has been released so far."""
+        return Piece.join(self._pieces)
+
+    def push(self, output: Output) -> Piece | None:
+        """Take the next output, and return what may now be sent."""
+        self._count(output)
+        self._held.append(self._render(output))
+        if self._calls and self._calls.holding and not self.finish:
+            return None
+        piece, self._held = Piece.join(self._held), []
+        piece.first = not self._pieces
+        if not (piece.token_ids or piece.text or piece.last):
+            return None
+        self._pieces.append(piece)
+        return piece
+
+    def _count(self, output: Output) -> None:
+        self.finish = output.finish
+        self.prompt_logprobs = self.prompt_logprobs or output.prompt_logprobs
+        self.cached_tokens = self.cached_tokens or output.cached_tokens
+        self.watermarked |= output.watermarked
+        self.tokens += len(output.tokens)
+        self.accepted_drafts += output.accepted_drafts
+        self.rejected_drafts += output.rejected_drafts
+
+    def _render(self, output: Output) -> Piece:
+        last = output.finish is not None
+        delta = self._renderer.push(output.tokens, last)
+        waiting, released = self._logprobs + output.logprobs, len(delta.token_ids)
+        self._logprobs = waiting[released:]
+        text, calls = self._calls.push(delta.text, last) if self._calls else (delta.text, [])
+        reasoning = delta.reasoning if self._shows_reasoning else ""
+        return Piece(text, reasoning, delta.token_ids, waiting[:released], calls, last=last)
+
+
+def _given_text(request: Request, vocabulary: Vocabulary) -> str:
+    """The complete characters, reasoning aside, of the tokens that the caller already has."""
+    renderer = Renderer(replace(request, reply=(), stop=()), vocabulary, split_reasoning=True)
+    text = renderer.push(request.reply, last=True).text
+    pieces = vocabulary.visible(request.skip_special_tokens)
+    tail = b"".join(pieces[token] for token in request.reply)[-4:]
+    ends_inside_character = codecs.utf_8_decode(tail, "replace", False)[1] < len(tail)
+    return text.removesuffix("\ufffd") if ends_inside_character else text
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    reply_tokens: int
+    reasoning_tokens: int
+    accepted_drafts: int
+    rejected_drafts: int
+
+
+class Answer:
+    """The replies to one query."""
+
+    def __init__(self, plan: Plan, vocabulary: Vocabulary) -> None:
+        self.id = f"{plan.request_id}-{plan.requests[0].seed}"  # some clients keep only the id
+        self.fingerprint = ""  # known once an engine has admitted the requests
+        self.choices = [
+            Choice(index, request, plan, vocabulary) for index, request in enumerate(plan.requests)
+        ]
+        self._unfinished = {choice.request.id: choice for choice in self.choices}
+        self._first_choices = self.choices[:: plan.query.options.n]
+
+    @property
+    def done(self) -> bool:
+        return not self._unfinished
+
+    def push(self, outputs: Iterable[Output]) -> Iterator[tuple[Choice, Piece]]:
+        """Yield what may be sent. Raises `RequestError` at a reply that has failed."""
+        for output in outputs:
+            choice = self._unfinished[output.id]
+            piece = choice.push(output)
+            if output.finish:
+                del self._unfinished[output.id]
+            if piece:
+                yield choice, piece
+            if failure := output.failure:
+                raise RequestError(failure.message, failure.param, failure.status)
+
+    def absorb(self, outputs: Iterable[Output]) -> None:
+        """`push`, for replies that are read only when they are whole."""
+        for _ in self.push(outputs):
+            pass
+
+    def usage(self) -> Usage:
+        """A prompt counts once, however many choices it has. Given reply tokens count as prompt."""
+        return Usage(
+            sum(len(choice.request.prompt) + len(choice.request.reply) for choice in self._first_choices),
+            sum(choice.cached_tokens for choice in self._first_choices),
+            sum(choice.tokens for choice in self.choices),
+            sum(choice.reasoning_tokens for choice in self.choices),
+            sum(choice.accepted_drafts for choice in self.choices),
+            sum(choice.rejected_drafts for choice in self.choices),
+        )

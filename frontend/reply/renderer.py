@@ -1,0 +1,123 @@
+"""Turn a reply's ids into chunks of text that a client can continue from."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from sameseed.core.messages import Request
+from sameseed.core.tokens.scanner import Scanner, without_symbols
+from sameseed.core.tokens.vocabulary import Vocabulary
+
+
+class Delta(Struct):
+    """Ids, and the characters that they complete."""
+
+    text: str = ""
+    reasoning: str = ""
+    token_ids: list[int] = []
+
+
+class _Held(NamedTuple):
+    token: int
+    start: int  # of `text` in the whole reply
+    text: str
+    in_reasoning: bool
+
+
+class Renderer:
+    """Holds back whole tokens while their text may be part of a stop string or of a marker.
+
+    With `split_reasoning` the markers are dropped and what lies between them comes apart from the answer.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        vocabulary: Vocabulary,
+        *,
+        include_stop_str_in_output: bool = False,
+        split_reasoning: bool = False,
+    ) -> None:
+        self._pieces = vocabulary.visible(request.skip_special_tokens)
+        self._include_stop, self._split = include_stop_str_in_output, split_reasoning
+        self._scanner = Scanner(request, vocabulary, render=True)
+        self._cursor = self._scanner.start()
+        self._end_marker = request.reasoning.end if request.reasoning else ()
+        self._held: deque[_Held] = deque()
+        self.reasoning_tokens = 0  # among the ids released; the markers do not count
+        for token in request.reply:
+            if self._cursor.finish is None:
+                self._scanner.push(self._cursor, token)
+        if self._cursor.finish:
+            self._cursor.unfinished = b""  # the caller has had the whole reply, this U+FFFD included
+
+    @property
+    def reasoning_capped(self) -> bool:
+        return self._cursor.capped
+
+    def push(self, tokens: Iterable[int], last: bool = False) -> Delta:
+        """Take the next ids, and return what may be sent now: with `last`, all that is left."""
+        cursor = self._cursor
+        self._held.extend(map(self._read, tokens))
+        delta = Delta()
+        settled = cursor.length if last else self._settled()
+        while self._held and (last or self._may_go(self._held[0], settled)):
+            self._release(self._held.popleft(), delta)
+        if last:
+            self._write(cursor.length, cursor.unfinished.decode(errors="replace"), delta)
+            cursor.unfinished = b""
+        return delta
+
+    def _read(self, token: int) -> _Held:
+        cursor = self._cursor
+        start, in_reasoning = cursor.length, cursor.phase == "reasoning"
+        text = self._scanner.push(cursor, token)
+        finish = cursor.finish
+        is_stop_token = finish is not None and finish.reason == "stop" and cursor.stop_span is None
+        if self._include_stop and finish and finish.matched == token:
+            cursor.unfinished += self._pieces[token]  # decoded with the rest, at the end
+        return _Held(token, start, text, in_reasoning and not is_stop_token)
+
+    def _settled(self) -> int:
+        """How many characters have their fate decided."""
+        cursor = self._cursor
+        stop = 0 if self._include_stop else len(cursor.stop_tail)
+        if cursor.stop_span:
+            stop = cursor.length - cursor.stop_span[0]
+        return cursor.length - max(stop, len(without_symbols(cursor.marker_tail)))
+
+    def _may_go(self, held: _Held, settled: int) -> bool:
+        if self._cursor.finish and len(self._held) == 1:
+            return False  # the last token goes with the last text
+        if self._cursor.phase == "reasoning" and held.start == settled and not held.text:
+            # It may begin the end marker, which decides whether it counts as reasoning.
+            return not (held.in_reasoning and (self._cursor.marker_tail or self._cursor.unfinished))
+        return held.start + len(held.text) <= settled
+
+    def _release(self, held: _Held, delta: Delta) -> None:
+        self.reasoning_tokens += held.in_reasoning and not self._is_in_end_marker(held)
+        delta.token_ids.append(held.token)
+        self._write(held.start, held.text, delta)
+
+    def _is_in_end_marker(self, held: _Held) -> bool:
+        closing = self._cursor.closing_span
+        if closing is None or held.start < closing[0]:
+            return False
+        return bool(self._pieces[held.token]) or held.token in self._end_marker
+
+    def _write(self, start: int, text: str, delta: Delta) -> None:
+        cursor = self._cursor
+
+        def between(low: int, high: int | None = None) -> str:
+            return text[max(0, low - start) : None if high is None else max(0, high - start)]
+
+        stop = cursor.stop_span[self._include_stop] if cursor.stop_span else None
+        if not self._split or cursor.reasoning_from is None:
+            delta.text += between(0, stop)
+        elif cursor.closing_span is None:
+            delta.reasoning += between(cursor.reasoning_from)
+        else:
+            delta.reasoning += between(cursor.reasoning_from, cursor.closing_span[0])
+            delta.text += between(cursor.closing_span[1], stop)

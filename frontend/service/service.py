@@ -1,0 +1,144 @@
+"""From a body's bytes to a reply's bytes. HTTP and batch files both come through here."""
+
+import asyncio
+import logging
+import secrets
+import traceback
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from typing import Any, NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from sameseed.core.checkpoint import Checkpoint
+from sameseed.core.errors import RequestError
+from sameseed.core.messages import PackedBias
+from sameseed.core.settings import Settings
+from sameseed.frontend.body import wire
+from sameseed.frontend.body.fields import Fields
+from sameseed.frontend.dialects.base import Dialect, error_body
+from sameseed.frontend.dialects.chat import Chat
+from sameseed.frontend.dialects.completions import Completions
+from sameseed.frontend.dialects.responses import Responses
+from sameseed.frontend.dialects.sglang import SGLang
+from sameseed.frontend.planning.model import ServedModel
+from sameseed.frontend.planning.plan import Plan, make_plan
+from sameseed.frontend.planning.query import Query
+from sameseed.frontend.reply.answer import Answer
+from sameseed.frontend.service.backend import Backend, Generation
+from sameseed.frontend.service.exchange import Exchange
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Reader = Callable[[Fields, ServedModel], T]
+
+DIALECTS: dict[str, type[Dialect]] = {
+    "/v1/chat/completions": Chat,
+    "/v1/completions": Completions,
+    "/v1/responses": Responses,
+    "/generate": SGLang,
+}
+
+_BULKY_BYTES = 1 << 20
+
+
+def new_request_id() -> str:
+    return secrets.token_hex(12)
+
+
+def as_request_error(error: Exception, request_id: str) -> RequestError:
+    """What to tell the client. A fault of ours is logged, and told as a 500."""
+    if isinstance(error, RequestError):
+        return error
+    # An exception's message may quote the prompt, so only its type and place are logged.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("request %s raised %s\n%s", request_id, type(error).__name__, frames)
+    message = f"The server failed. Its log has request {request_id}."
+    return RequestError(message, status=HTTPStatus.INTERNAL_SERVER_ERROR)
+
+
+class Answered(NamedTuple):
+    status: int
+    body: bytes
+    request_id: str
+    unknown_fields: list[str]
+
+
+class Service:
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, backend: Backend) -> None:
+        self.settings, self.backend = settings, backend
+        self.model = ServedModel(settings, checkpoint)
+        # Slow work stays off the event loop, and bulky bodies wait for each other rather than delay the rest.
+        self._usual = ThreadPoolExecutor(16, "sameseed-read")
+        self._bulky = ThreadPoolExecutor(2, "sameseed-read-bulky")
+
+    async def answer(self, url: str, body: bytes) -> Answered:
+        """The status and JSON that posting `body` to `url` gives, unstreamed whatever the body says."""
+        request_id = new_request_id()
+        try:
+            if url not in DIALECTS:
+                message = f"Unknown url {wire.excerpt(url)}. Use one of {', '.join(DIALECTS)}."
+                raise RequestError(message, "url", HTTPStatus.NOT_FOUND)
+            self.check_body_size(len(body))
+            async with self.exchange(DIALECTS[url], body, request_id, may_stream=False) as exchange:
+                return Answered(
+                    HTTPStatus.OK.value, await exchange.whole(), request_id, exchange.unknown_fields
+                )
+        except Exception as error:
+            told = as_request_error(error, request_id)
+            return Answered(told.status, wire.encode(error_body(told)), request_id, [])
+
+    def check_body_size(self, size: int) -> None:
+        if size > (limit := self.settings.max_body_bytes):
+            raise RequestError(
+                f"The body is larger than {limit} bytes.", status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+            )
+
+    async def read(self, reader: Reader[T], body: bytes) -> tuple[T, list[str]]:
+        """What `reader` makes of a body, and the unknown fields that the server lets pass."""
+
+        def read() -> tuple[T, list[str]]:
+            fields = Fields(body, self.settings)
+            return reader(fields, self.model), fields.finish()
+
+        return await self.in_thread(body, read)
+
+    async def in_thread(self, body: bytes, function: Callable[..., T], *arguments: Any) -> T:
+        threads = self._bulky if len(body) > _BULKY_BYTES else self._usual
+        return await asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
+
+    @asynccontextmanager
+    async def exchange(
+        self, reader: Reader[Dialect], body: bytes, request_id: str, may_stream: bool = True
+    ) -> AsyncIterator[Exchange]:
+        """Check a body and have it admitted. Leaving the context cancels whatever is unfinished."""
+        dialect, unknown_fields = await self.read(reader, body)
+        if not may_stream:
+            dialect.delivery = replace(dialect.delivery, stream=False)
+        with dialect.fields.in_clients_words():
+            answer, generation = await self._admit(dialect, body, request_id)
+            try:
+                yield Exchange(dialect, answer, generation, unknown_fields, self.settings.max_reply_bytes)
+            finally:
+                await asyncio.shield(generation.aclose())  # a leaving client may cancel this task twice
+
+    async def _admit(self, dialect: Dialect, body: bytes, request_id: str) -> tuple[Answer, Generation]:
+        query, delivery, bias = dialect.query, dialect.delivery, None
+        if (count := len(query.prompts) * query.options.n) > (limit := self.settings.max_sequences):
+            message = f"{query.prompt_field} and n come to {count} sequences; the limit is {limit}."
+            raise RequestError(message, query.prompt_field)
+        if raw_bias := bytes(query.options.logit_bias):
+            bias = await self.backend.normalize_bias(raw_bias, self.model.vocabulary)
+        plan, answer = await self.in_thread(body, self._plan, query, bias, request_id)
+        generation = await self.backend.generate(
+            plan.requests, request_id=request_id, stream=delivery.stream, interval=delivery.stream_interval
+        )
+        answer.fingerprint = generation.fingerprint
+        return answer, generation
+
+    def _plan(self, query: Query, bias: PackedBias | None, request_id: str) -> tuple[Plan, Answer]:
+        plan = make_plan(query, bias, self.model, request_id)
+        return plan, Answer(plan, self.model.vocabulary)

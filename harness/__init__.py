@@ -1,0 +1,1 @@
+"""Tiny models, real servers and their clients, shared by the tests and the benchmarks."""

@@ -1,0 +1,1 @@
+"""What the CPU kernels are built with: vectors, pointers, compilation and threads."""

@@ -1,0 +1,1 @@
+"""The CPU sampler: from logits to a token and its logprobs."""

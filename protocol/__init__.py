@@ -1,1 +1,0 @@
-"""What clients say and get. Nothing here imports torch or Ray."""

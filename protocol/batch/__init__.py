@@ -1,1 +1,0 @@
-"""The formats of batch files: what goes in, and what comes out."""

@@ -1,6 +1,0 @@
-"""Bias lists: from a request's raw JSON to the packed form that the engine reads."""
-
-from sameseed.protocol.bias.combining import BiasCombiner
-from sameseed.protocol.bias.parsing import normalize, raw_digest
-
-__all__ = ["BiasCombiner", "normalize", "raw_digest"]

@@ -1,6 +1,0 @@
-"""The watermark's keys and its detector. The sampler kernels make the marks."""
-
-from sameseed.protocol.watermark.detector import Detection, Detector, detect_watermark
-from sameseed.protocol.watermark.keys import read_keys
-
-__all__ = ["Detection", "Detector", "detect_watermark", "read_keys"]

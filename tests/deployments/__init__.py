@@ -1,0 +1,1 @@
+"""Tests of `deployments/`, most of them on real Ray."""

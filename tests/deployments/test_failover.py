@@ -1,0 +1,204 @@
+"""One server with two engines and two ingresses meets one failure after another, and is then stopped."""
+
+import json
+import signal
+from collections import Counter
+
+import psutil
+import pytest
+
+from harness.checkpoints import tiny_checkpoint
+from harness.clients import Call, status
+from harness.servers import free_port, serve, survivors, wait_for
+from harness.tokenizers import byte_level_tokenizer
+
+KEY = "918273645546372819"
+SECRET_PROMPT = "a prompt that no log may hold"
+VOCABULARY = 50_000
+LONG = {"max_tokens": 40, "ignore_eos": True, "stream": True, "seed": 1}
+SCHEMA = {"type": "array", "items": {"type": "boolean"}, "minItems": 8, "maxItems": 8}
+KINDS = [
+    {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.5, "watermarking": False},
+    {"ignore_eos": False, "max_tokens": 100, "structured_outputs": {"json": SCHEMA}},
+    {"watermarking": True},
+    {"n": 2, "logprobs": 1, "echo": True},
+]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, faults):
+    folder = tmp_path_factory.mktemp("failover")
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_tokens([f"w{index}w" for index in range(VOCABULARY - len(tokenizer))])
+    (folder / "key").write_text(KEY)
+    with serve(
+        tiny_checkpoint(folder / "model", tokenizer=tokenizer),
+        environment=faults.environment,
+        replicas=2,
+        ingress_replicas=2,
+        threads=1,
+        max_slots=24,
+        stall_timeout=6,
+        step_timeout=4,
+        drain_timeout=60,
+        metrics_port=free_port(),
+        watermark_key_file=folder / "key",
+    ) as server:
+        yield server
+
+
+def sixteen_requests(server, **extra):
+    """Every kind of state that a resumed reply must rebuild. The last four are unstreamed."""
+    bodies = [LONG | KINDS[index % 4] | {"seed": index, "stream": index < 12} for index in range(16)]
+    return [Call(server, prompt=SECRET_PROMPT, **body, **extra) for body in bodies]
+
+
+@pytest.fixture(scope="module")
+def unbroken(server):
+    return [call.choices() for call in sixteen_requests(server)]
+
+
+def wait_for_two_engines(server, faults):
+    def both_answer():
+        salt = faults.salt("slow")
+        for call in [Call(server, max_tokens=10, ignore_eos=True, cache_salt=salt) for _ in range(6)]:
+            call.choices()
+        return len(set(faults.replicas(salt))) == 2
+
+    wait_for(both_answer, 300, pause=1)
+
+
+def test_everything_listens_on_loopback_and_only_engines_load_torch(server):
+    processes = [psutil.Process(server.process.pid), *server.processes()]
+    sockets = [each for process in processes for each in process.net_connections()]
+    addresses = {each.laddr.ip for each in sockets} | {each.raddr.ip for each in sockets if each.raddr}
+    assert {address.removeprefix("::ffff:") for address in addresses} <= {"127.0.0.1", "::1"}
+    with_torch = [each for each in processes if any("libtorch" in part.path for part in each.memory_maps())]
+    assert with_torch == server.replicas("EngineReplica")
+
+
+def strike_under_sixteen_replies(server, faults, unbroken, blow):
+    salt = faults.salt("held")
+    calls = sixteen_requests(server, cache_salt=salt)
+    wait_for(lambda: len(faults.replicas(salt)) == 20 and all(call.events for call in calls[:12]))
+    victim, lost = Counter(faults.replicas(salt)).most_common(1)[0]
+    psutil.Process(victim).send_signal(blow)
+    faults.release(salt)
+    assert [call.choices() for call in calls] == unbroken
+    assert len(faults.replicas(salt)) == 20 + lost
+
+
+def test_sixteen_replies_outlive_a_frozen_replica(server, faults, unbroken):
+    """Early, so that the tests below run while Serve replaces it."""
+    strike_under_sixteen_replies(server, faults, unbroken, signal.SIGSTOP)
+
+
+def test_tokens_are_grouped_unless_the_interval_says_otherwise(server):
+    def sizes(**extra):
+        body = LONG | {"max_tokens": 100, "allowed_token_ids": list(range(1000, 2000))} | extra
+        return [len(event["choices"][0]["token_ids"]) for event in Call(server, **body).wait().events]
+
+    assert sizes(stream_interval=1) == [1] * 100
+    assert sizes(stream_interval=33) == [1, 33, 33, 33]
+    grouped = sizes()
+    assert (grouped[0], sum(grouped)) == (1, 100)
+    assert len(grouped) < 100
+
+
+def test_a_request_too_large_for_grpc_is_answered(server):
+    words = [f"{index:04}" + "x" * 1000 for index in range(4000)]
+    assert Call(server, **LONG, bad_words=words).choices() == Call(server, **LONG).choices()
+
+
+def twenty_biased_requests(server, first_banned):
+    banned = range(first_banned, first_banned + 40_000)
+    bias = dict.fromkeys(map(str, banned), -100)
+    calls = [Call(server, **LONG | {"seed": seed}, logit_bias=bias) for seed in range(20)]
+    tokens = [token for call in calls for token in call.choices()[0]["ids"]]
+    assert len(tokens) == 20 * LONG["max_tokens"]
+    assert not any(token in banned for token in tokens)
+
+
+def test_a_long_bias_list_is_normalized_once_in_the_cluster(server):
+    twenty_biased_requests(server, 1000)
+    wait_for(
+        lambda: server.metric("bias_cache_queries_total") == 20 and server.metric("bias_normalizations_total")
+    )
+    ingresses = [labels for name, labels, _ in server.metrics() if name.endswith("bias_cache_queries_total")]
+    assert len(ingresses) == 2
+    assert server.metric("bias_cache_hits_total") == 18
+    assert server.metric("bias_normalizations_total") == 1
+
+
+def test_a_long_bad_bias_list_is_refused_by_entry(server):
+    call = Call(server, logit_bias=dict.fromkeys(map(str, range(500)), 1) | {"cat": 1}).wait()
+    assert (call.status, call.error["param"]) == (400, "logit_bias")
+    assert "cat" in call.error["message"]
+
+
+def test_requests_succeed_with_the_bias_cache_killed(server):
+    (cache,) = server.replicas("BiasCache")
+    cache.kill()
+    twenty_biased_requests(server, 2000)
+
+
+def test_a_long_prefill_is_not_a_hang(server, faults):
+    salt = faults.salt("late")
+    call = Call(server, **LONG, cache_salt=salt)
+    wait_for(lambda: faults.replicas(salt))
+    engine = psutil.Process(faults.replicas(salt)[0])
+    with pytest.raises(psutil.TimeoutExpired):
+        engine.wait(7)  # past both step_timeout and stall_timeout
+    faults.release(salt)
+    assert call.choices() == Call(server, **LONG).choices()
+    assert faults.replicas(salt) == [engine.pid]
+
+
+def test_a_frozen_replica_is_replaced_and_sixteen_replies_outlive_a_killed_one(server, faults, unbroken):
+    stopped = [each for each in server.replicas("EngineReplica") if each.status() == psutil.STATUS_STOPPED]
+    wait_for(lambda: not survivors(stopped))
+    wait_for_two_engines(server, faults)
+    strike_under_sixteen_replies(server, faults, unbroken, signal.SIGKILL)
+
+
+def test_a_broken_engine_is_replaced_and_its_reply_goes_on(server, faults):
+    expected = Call(server, **LONG).choices()
+    for fault in ("hang", "raise"):  # the second finds one engine up, and waits for a replacement
+        salt = faults.salt(fault)
+        assert Call(server, **LONG, cache_salt=salt).choices() == expected
+        broken, _ = faults.replicas(salt)
+        wait_for(lambda pid=broken: not psutil.pid_exists(pid))
+
+
+def test_a_poisonous_request_is_given_up(server, faults):
+    salt = faults.salt("poison")
+    call = Call(server, **LONG, cache_salt=salt).wait()
+    assert call.error["code"] == "replica_failed"
+    assert len(faults.replicas(salt)) == 3
+
+
+def test_metrics_and_logs_tell_what_happened_and_no_secret(server):
+    wait_for(lambda: status(server, "/ready") == 200)
+    call = Call(server, **LONG).wait()
+    wait_for(lambda: call.headers["x-sameseed-request-id"] in server.log)
+    wait_for(
+        lambda: (
+            server.metric("time_to_first_token_seconds_count") and server.metric("generation_tokens_total")
+        )
+    )
+    assert server.metric("resumes_total") > 0
+    assert "is resumed on replica" in server.log
+    for secret in (KEY, SECRET_PROMPT):
+        assert secret not in server.log + json.dumps(server.metrics())
+
+
+def test_sigterm_finishes_open_replies_and_leaves_no_process(server, faults):
+    expected, salt = Call(server, **LONG).choices(), faults.salt("held")
+    call = Call(server, **LONG, cache_salt=salt).begun()
+    processes = server.processes()
+    server.process.terminate()
+    wait_for(lambda: "Finishing open requests" in server.log)
+    faults.release(salt)
+    assert call.choices() == expected
+    assert server.process.wait(90) == 0
+    assert survivors(processes) == []

@@ -1,0 +1,1 @@
+"""Tests of batch files, which need no cluster."""

@@ -1,0 +1,59 @@
+"""The command, in the cases that need no cluster."""
+
+import sys
+
+import pytest
+
+from sameseed import cli
+from sameseed.commands import batch
+from tests.support.batches import Echo, jsonl, run
+
+
+@pytest.fixture
+def sameseed(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(batch, "interrupt_on_signals", lambda: None)
+    (tmp_path / "in").write_text(jsonl([{"prompt": "a"}, {"prompt": "b"}]))
+
+    def sameseed(*arguments):
+        monkeypatch.setattr(sys, "argv", ["sameseed", "batch", *arguments, "--model", str(model)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code or 0, "".join(capsys.readouterr())
+
+    return sameseed
+
+
+@pytest.mark.parametrize(("statuses", "expected"), [({}, 0), ({"a": 400}, 1), ({"a": 400, "b": 404}, 2)])
+def test_the_exit_status_covers_the_lines_of_earlier_runs(sameseed, model, statuses, expected):
+    run(model, "in", "out", Echo(statuses))
+    status, said = sameseed("in", "out")
+    assert status == expected
+    assert f"2 lines: {2 - expected} succeeded, {expected} failed" in said
+
+
+def test_a_file_of_the_wrong_kind_is_explained(sameseed, tmp_path):
+    (tmp_path / "in").write_text("id,prompt\n1,Hello\n")
+    status, said = sameseed("in", "out")
+    assert status == 2
+    assert "Line 1: The body is not valid JSON" in said
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (["missing", "out"], "The input 'missing' cannot be used: no such file"),
+        ([".", "out"], "The input '.' cannot be used: Is a directory"),
+        (["nowhere://in", "out"], "Protocol not known: nowhere"),
+        (["in", "in"], "it is the input"),
+        (["in", "."], "not a regular file"),
+        (["in", "out.jsonl.gz"], "plain file"),
+        (["in", "-"], "plain file"),
+        (["in", "out", "--config", "port.yaml"], "port has no effect in a batch job"),
+    ],
+)
+def test_what_cannot_run_is_refused_in_one_line(sameseed, tmp_path, arguments, reason):
+    (tmp_path / "port.yaml").write_text("port: 9000")
+    status, said = sameseed(*arguments)
+    assert (status, said.count("\n")) == (2, 1)
+    assert reason in said

@@ -1,0 +1,76 @@
+"""Small models, and a way to launch kernels at a card that is not there."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import torch
+
+from benchmarks.gpu.workload import QWEN3_8B
+from sameseed.workers.model.loader import load_decoder
+from sameseed.workers.model.spec import LayerSpec, ModelSpec, Rope
+from sameseed.workers.model.weights import RandomWeights
+
+TOY = ModelSpec(
+    logits=130,
+    width=24,
+    mlp_width=20,
+    heads=2,
+    kv_heads=1,
+    head_size=8,
+    layers=(LayerSpec(Rope((1, 0.1, 0.01, 0.001))),),
+    norm_eps=1e-6,
+    attention_scale=0.4,
+    head_norms=True,
+)
+
+
+def random_decoder(kernels, spec=TOY, context=128, dtype=torch.float32):
+    return load_decoder(spec, RandomWeights(dtype, kernels.device), kernels, context)
+
+
+class ShapesOnly:
+    dtype = torch.bfloat16
+
+    def take(self, name, *shape):
+        return torch.empty(shape, device="meta")
+
+    def holds(self, name):
+        return False
+
+
+def qwen_without_weights(kernels, layers, **changes):
+    spec = replace(QWEN3_8B, layers=QWEN3_8B.layers[:layers], tied=True, **changes)
+    return load_decoder(spec, ShapesOnly(), kernels, context=16)
+
+
+def vocabulary_of(size):
+    from sameseed.core.tokens.vocabulary import Vocabulary
+
+    return Vocabulary([b"%d " % token for token in range(size)])
+
+
+def failures(findings):
+    return [str(finding) for finding in findings if not finding.holds]
+
+
+@contextmanager
+def absent_card(capability):
+    """Launches go through Triton's own specialisation and compiler, and stop short of running.
+
+    Yields the compiled kernels by their hashes.
+    """
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import JITFunction, driver
+
+    compiled, run = {}, JITFunction.run
+
+    def compile_only(function, *arguments, warmup, **options):
+        if kernel := run(function, *arguments, warmup=True, **options):
+            compiled[kernel.hash] = kernel
+
+    card = mock.Mock()
+    card.get_current_device.return_value = f"absent sm_{capability}"  # Triton keeps a cache for each device
+    card.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    with mock.patch.object(driver, "_active", card), mock.patch.object(JITFunction, "run", compile_only):
+        yield compiled

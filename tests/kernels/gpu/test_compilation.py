@@ -1,0 +1,86 @@
+"""What can be seen of the machine code without a GPU."""
+
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import triton
+
+from benchmarks.gpu.workload import DecodingStep, Scale, batch_for
+from sameseed.kernels import gpu
+from sameseed.kernels.gpu.launch import Card, Kernel
+from sameseed.kernels.operands import MAX_HEAD_SIZE, Attention
+from sameseed.workers.check.attention import WindowTrial
+from sameseed.workers.check.layers import ActivateTrial, EmbedTrial, MatmulTrial, NormTrial
+from sameseed.workers.check.trial import Shape
+from tests.kernels.gpu.support import absent_card, qwen_without_weights
+
+CARD_OF_24_GB = 99 << 10
+H100 = 227 << 10
+TENSOR_CORES = {80: "mma.sync.aligned.m16n8k16", 90: "wgmma.mma_async"}
+
+
+def compile_qwen(capability, shared_memory):
+    kernels = gpu.TritonKernels("meta", Card(f"sm_{capability}", 132, shared_memory))
+    with absent_card(capability) as compiled:
+        DecodingStep(qwen_without_weights(kernels, layers=2, logit_cap=30.0), Scale(), sequences=2)()
+    return list(compiled.values())
+
+
+def stack_bytes(kernel, folder):
+    """A register that does not fit is spilled to the stack."""
+    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", folder / "kernel.cubin"]
+    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+def declared_kernels():
+    modules = [module for name, module in sys.modules.items() if name.startswith(gpu.__name__)]
+    return {name for module in modules for name, value in vars(module).items() if isinstance(value, Kernel)}
+
+
+@pytest.mark.parametrize(
+    ("capability", "shared_memory"), [(80, CARD_OF_24_GB), (90, CARD_OF_24_GB), (90, H100)]
+)
+def test_every_kernel_compiles_at_the_shapes_of_qwen3_8b(capability, shared_memory, tmp_path):
+    compiled = compile_qwen(capability, shared_memory)
+    assert {kernel.name for kernel in compiled} == declared_kernels()
+    for kernel in compiled:
+        assert kernel.metadata.shared <= shared_memory, kernel.name
+        assert not kernel.metadata.enable_fp_fusion, kernel.name
+        if kernel.name == "draw_tile":
+            assert "lg2.approx" not in kernel.asm["ptx"], "its error near 1 would spoil the noise's tail"
+        if kernel.name in ("multiply", "attend_parts"):
+            assert stack_bytes(kernel, tmp_path) == 0, kernel.name
+            assert "cp.async.cg" in kernel.asm["ptx"], (
+                f"{kernel.name} does not fetch ahead, 16 bytes at a time"
+            )
+            # One instruction for every tile, or the batch would choose the arithmetic.
+            used = {name for name in TENSOR_CORES.values() if name in kernel.asm["ptx"]}
+            assert used == {TENSOR_CORES[capability]}, kernel.name
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(90, torch.float16), (80, torch.float32)])
+def test_the_largest_heads_fit_a_small_card(capability, dtype):
+    kernels = gpu.TritonKernels("meta", Card(f"sm_{capability}", 132, CARD_OF_24_GB))
+    attention = Attention(6, 2, MAX_HEAD_SIZE, scale=0.1, window=512, soft_cap=50.0)
+    qkv, out = (torch.empty(1, heads * MAX_HEAD_SIZE, dtype=dtype, device="meta") for heads in (10, 6))
+    cache = kernels.kv_cache(1, 2, MAX_HEAD_SIZE, dtype)
+    with absent_card(capability) as compiled:
+        kernels.attend(qkv, attention, batch_for(1, 1, 1, 1, kernels.device), cache, out)
+    assert 0 < max(kernel.metadata.shared for kernel in compiled.values()) <= CARD_OF_24_GB
+    assert not any("tf32" in kernel.asm["ptx"] for kernel in compiled.values())
+
+
+def test_what_qwen_does_not_use_compiles_too():
+    """Biases, layer norms, ragged sizes, GELU, a window and a cap: the interpreter forgives much."""
+    kernels = gpu.TritonKernels("cpu", Card("sm_80", 108, CARD_OF_24_GB))
+    trials = [EmbedTrial, NormTrial, MatmulTrial, ActivateTrial, WindowTrial]
+    shape = replace(Shape.ragged(0), head_size=10)
+    with absent_card(80) as compiled:
+        for trial in trials:
+            trial(shape, torch.float32, torch.float32, seed=0).run(kernels, [0], padding=0)
+    assert len(compiled) == 2 + 3 + 4 + 2 + 3

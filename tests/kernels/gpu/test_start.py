@@ -1,0 +1,97 @@
+"""What an engine on the Triton kernels settles before its first request."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks.gpu.workload import QWEN3_TOKENS, WATERMARK
+from sameseed.core.errors import SetupError
+from sameseed.core.messages import Request, Sampling
+from sameseed.core.settings import Settings
+from sameseed.kernels.gpu import TritonKernels, matmul
+from sameseed.kernels.gpu.launch import Card
+from sameseed.workers.engine import Engine
+from sameseed.workers.running.inputs import Shape
+from sameseed.workers.running.sizing import buckets, step_bytes
+from sameseed.workers.scheduling.sizes import Sizes
+from sameseed.workers.startup import choose_kernels
+from tests.kernels.gpu.support import TOY, absent_card, qwen_without_weights, random_decoder, vocabulary_of
+
+
+def test_no_step_after_the_warm_up_asks_for_a_new_kernel(monkeypatch):
+    asked, tiles, choose = [], set(), matmul.choose
+
+    def note_and_skip_compilation(key, fn, **_):
+        asked.append((fn.name, key))
+        return True
+
+    def note_tile(*arguments):
+        tiles.add(tile := choose(*arguments))
+        return tile
+
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", note_and_skip_compilation)
+    monkeypatch.setattr(matmul, "choose", note_tile)
+    layers = (*TOY.layers, replace(TOY.layers[0], window=16))
+    spec = replace(TOY, layers=layers, mlp_width=100, logit_cap=30.0)
+    decoder = random_decoder(TritonKernels("cpu", Card("sm_90", 4, 227 << 10)), spec, 400, torch.bfloat16)
+    sizes = Sizes(context=400, slots=33, pages=200, step_tokens=390, speculate=3, graphs=buckets(48))
+    engine, pick = Engine(decoder, vocabulary_of(127), sizes, WATERMARK), random.Random(0)
+
+    def request(number, longest):
+        return Request(
+            id=str(number),
+            prompt=tuple(pick.choices(range(3), k=pick.randint(longest // 2 + 1, longest))),
+            seed=number,
+            max_tokens=pick.randint(1, 6),
+            sampling=Sampling(watermarking=True),
+            prompt_logprobs=pick.choice([None, None, None, 1]),
+        )
+
+    with absent_card(89):
+        engine.runner.warm_up()
+        at_start = set(asked)
+        for count, longest in [(1, 1), (1, 17), (2, 390), (16, 1), (40, 9), (3, 70), (9, 130)]:
+            engine.complete([request(number, longest) for number in range(count)])
+    assert tiles == set(matmul.TENSOR_CORE_TILES)
+    assert set(asked) == at_start
+    assert len(asked) > 20 * len(at_start)
+
+
+class Allocations(TorchDispatchMode):
+    total = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        result = operation(*arguments, **(options or {}))
+        if isinstance(result, torch.Tensor) and result.is_meta and not operation.is_view:
+            self.total += result.nbytes
+        return result
+
+
+def test_the_room_left_beside_the_pages_is_what_steps_take(monkeypatch):
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: True)
+    decoder = qwen_without_weights(TritonKernels("meta", Card("sm_90", 132, 227 << 10)), layers=1)
+    sizes = Sizes(context=40960, slots=256, pages=0, step_tokens=4096)
+    vocabulary = vocabulary_of(QWEN3_TOKENS)
+    with absent_card(89), Allocations() as allocations:
+        runner = Engine(decoder, vocabulary, sizes, WATERMARK).runner
+        for tokens in (sizes.step_tokens, sizes.rows):  # the largest direct step, and the largest graph
+            runner._step(Shape(tokens, sizes.slots, sizes.rows))
+    assert allocations.total <= step_bytes(decoder, sizes) <= 1.1 * allocations.total
+
+
+def test_a_card_is_part_of_the_arithmetic_only_by_its_architecture():
+    def arithmetic(*card):
+        return TritonKernels("meta", Card(*card)).arithmetic
+
+    assert arithmetic("sm_90", 132, 227 << 10) == arithmetic("sm_90", 114, 99 << 10)
+    assert arithmetic("sm_90", 132, 227 << 10) != arithmetic("sm_80", 132, 227 << 10)
+    assert triton.__version__ in arithmetic("sm_90", 132, 227 << 10)
+
+
+def test_the_triton_kernels_are_refused_without_a_gpu_or_the_interpreter():
+    with pytest.raises(SetupError, match="TRITON_INTERPRET=1"):
+        choose_kernels(Settings(device="cpu", kernels="triton"))

@@ -1,0 +1,66 @@
+"""Pins the CPU kernels' bits to their name, so that a change cannot keep the old `system_fingerprint`."""
+
+import hashlib
+import math
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+
+from sameseed.core.fingerprint import RULES_VERSION
+from sameseed.core.tokens.vocabulary import Vocabulary
+from sameseed.kernels.cpu import NumbaKernels
+from sameseed.kernels.operands import Watermark
+from sameseed.workers.engine import Engine
+from sameseed.workers.model.loader import load_decoder
+from sameseed.workers.model.spec import LayerSpec, ModelSpec, Rope
+from sameseed.workers.scheduling.sizes import Sizes
+from tests.support.engines import request
+
+# When the bits change on purpose, raise the version and add a line. Never edit one.
+DIGESTS = {("numba-1", 1): {"llama": "39cfd2bdd7496660", "gpt2": "4a482842d9528589"}}
+
+ROPE = Rope(tuple(0.5**pair for pair in range(12)))
+STYLES = {
+    "llama": {
+        "layers": (LayerSpec(ROPE), LayerSpec(ROPE, window=40)),
+        "head_norms": True,
+        "attention_cap": 5.0,
+        "logit_cap": 9.0,
+    },
+    "gpt2": {"layers": (LayerSpec(),) * 2, "learned_positions": 400, "activation": "gelu_tanh"},
+}
+
+
+class HashedWeights:
+    """The same on every machine and under every version of torch."""
+
+    dtype = torch.float32
+
+    def take(self, name, *shape):
+        noise = np.frombuffer(hashlib.shake_128(name.encode()).digest(math.prod(shape)), np.int8)
+        return torch.from_numpy(noise / np.float32(256 if len(shape) == 2 else 64)).view(shape)
+
+    def holds(self, name):
+        return False
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_the_bits_are_those_that_the_fingerprint_names(style):
+    shape = {"logits": 300, "width": 48, "mlp_width": 72, "heads": 2, "kv_heads": 2, "head_size": 24}
+    spec = ModelSpec(style=style, norm_eps=1e-5, attention_scale=0.2, **shape, **STYLES[style])
+    engine = Engine(
+        load_decoder(spec, HashedWeights(), NumbaKernels(threads=2), 400),
+        Vocabulary([b"a"] * 300),
+        Sizes(context=400, slots=2, pages=50, step_tokens=64),
+        Watermark((1, 2), 2**31, 4, False, 100, False),
+    )
+    settings = {"temperature": 3, "top_k": 200, "top_p": 0.9, "repetition_penalty": 1.2, "logprobs": 3}
+    requests = [
+        request(range(290), str(mark), max_tokens=40, watermarking=mark, **settings) for mark in (False, True)
+    ]
+    outputs = engine.complete(requests)
+    assert [len(output.tokens) for output in outputs] == [40, 40]
+    answers = msgspec.msgpack.encode([(output.tokens, output.logprobs) for output in outputs])
+    assert hashlib.sha256(answers).hexdigest()[:16] == DIGESTS[NumbaKernels.arithmetic, RULES_VERSION][style]

@@ -1,0 +1,134 @@
+import hashlib
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from harness.checkpoints import tiny_checkpoint
+from sameseed.core.checkpoint import open_checkpoint
+from sameseed.core.checkpoint.file_hashes import REMEMBERED_FROM_BYTES, file_hash
+from sameseed.core.errors import SetupError
+from sameseed.core.fingerprint import fingerprint
+from sameseed.core.settings import Settings
+from tests.support.engines import load, request
+
+
+def test_the_fingerprint_follows_what_can_change_a_reply(tiny_model, tmp_path):
+    for key in (1, 2):
+        (tmp_path / f"key{key}").write_text(str(key))
+    marked = {"watermark_key_file": str(tmp_path / "key1")}
+    changes = [
+        {},
+        {"dtype": "bfloat16"},
+        {"max_model_len": 100},
+        {"reasoning_share": 0.5},
+        {"chat_template": "{{ messages }}"},
+        {"logit_bias_presets": {"a": {"logit_bias": {5: 1, "6": 2}}}},
+        marked,
+        marked | {"watermark_context_width": 2},
+        {"watermark_key_file": str(tmp_path / "key2")},
+    ]
+    prints = [load(tiny_model, **change).fingerprint for change in changes]
+    prints.append(load(tiny_checkpoint(tmp_path / "other", rms_norm_eps=0.1)).fingerprint)
+    assert len(set(prints)) == len(prints)
+
+    neutral = {"threads": 1, "max_slots": 2, "step_tokens": 7, "speculate": 3, "prefix_cache": False}
+    assert load(tiny_model, kv_cache_tokens=600, **neutral).fingerprint == prints[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"kv_cache_tokens": 511}, "kv_cache_tokens is 511, below the max_model_len of 512"),
+        ({"kv_cache_tokens": 10**13}, "lower kv_cache_tokens"),
+        ({"max_slots": 10**9}, "max_slots 1000000000 and step_tokens 1000000000 take"),
+        ({"max_slots": 9, "step_tokens": 8}, "max_slots is 9, but a step_tokens of 8"),
+        ({"max_model_len": 513}, "max_model_len is 513"),
+        ({"device": "cuda", "kernels": "numba"}, "the numba kernels run on the CPU"),
+    ],
+)
+def test_impossible_settings_are_refused(tiny_model, settings, message):
+    with pytest.raises(SetupError, match=message):
+        load(tiny_model, **settings)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_asking_for_a_missing_gpu_is_refused(tiny_model):
+    with pytest.raises(SetupError, match="device is cuda, but torch finds no GPU"):
+        load(tiny_model, device="cuda")
+
+
+def test_the_fingerprint_follows_the_text_of_a_template_file(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    settings, checkpoint, prints = (
+        Settings(chat_template="~/template"),
+        open_checkpoint(str(tiny_model)),
+        set(),
+    )
+    for text in ("one", "two"):
+        (tmp_path / "template").write_text(text)
+        prints.add(fingerprint(settings, checkpoint, ()))
+    assert len(prints) == 2
+
+
+def test_every_slot_can_run(tiny_model):
+    engine = load(tiny_model, max_slots=300)
+    for n in range(300):
+        engine.submit(engine.prepare(request([3], str(n))))
+    assert len(engine.step()) == 300
+
+
+def test_a_program_may_have_changed_the_defaults_of_torch(tiny_model, loaded):
+    expected = loaded.complete([request([3, 4], logprobs=2)])
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert load(tiny_model).complete([request([3, 4], logprobs=2)]) == expected
+        assert torch.get_default_dtype() == torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_one_changed_byte_changes_the_hash_of_a_large_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    path, content = tmp_path / "weights", bytearray(REMEMBERED_FROM_BYTES)
+    for value in (1, 2):
+        content[1_234_567] = value
+        path.write_bytes(content)
+        assert file_hash(path) == file_hash(path) == hashlib.sha256(content).digest()
+
+
+@pytest.mark.parametrize(
+    ("settings", "marked"),
+    [  # for the reply 5 6 7 5 6 7 5 6 after the prompt 6 7, with contexts of two tokens
+        ({}, "..xxx..."),
+        ({"watermark_dedup": "none"}, "..xxxxxx"),
+        ({"watermark_dedup": "all"}, "..x....."),
+        ({"watermark_dedup": "all", "watermark_short_context": "pad"}, "..x....."),
+        ({"watermark_short_context": "pad"}, "xxxxx..."),
+        ({"watermark_history": 2}, "..xxxxxx"),
+        ({"watermark_history": 3}, "..xxx..."),
+        ({"watermark_history": None}, "..xxx..."),
+    ],
+)
+def test_the_settings_decide_which_positions_are_marked(tiny_model, tmp_path, settings, marked):
+    (tmp_path / "key").write_text("42")
+    engine = load(tiny_model, watermark_key_file=str(tmp_path / "key"), watermark_context_width=2, **settings)
+    reply = (5, 6, 7, 5, 6, 7, 5, 6)
+    requests = [
+        request([6, 7], str(n), reply=reply[:n], max_tokens=n + 1, watermarking=True) for n in range(8)
+    ]
+    assert "".join(".x"[output.watermarked] for output in engine.complete(requests)) == marked
+
+
+def test_the_engine_runs_without_the_web_stack_or_llguidance(tiny_model):
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["ray", "pydantic", "starlette", "llguidance"]))
+from tests.support.engines import load, request
+print(len(load(sys.argv[1]).complete([request([3])])[0].tokens))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script, tiny_model], capture_output=True, text=True, check=False
+    )
+    assert done.stdout == "12\n", done.stderr

@@ -1,0 +1,98 @@
+"""From a step's sampler rows to each sequence's new tokens and its output."""
+
+from dataclasses import dataclass
+from http import HTTPStatus
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sameseed.core.errors import RequestError
+from sameseed.core.messages import Failure, Logprob, Output
+from sameseed.kernels.operands import NO_TOKEN_LEFT, NOT_FINITE
+from sameseed.workers.scheduling.sequence import Sequence, Work
+
+
+@dataclass(frozen=True)
+class Results:
+    """The kernels' `Samples`, on the host. The arrays are overwritten by the next step."""
+
+    tokens: list[int]
+    marked: list[int]
+    logprobs: NDArray[np.float32]
+    ranks: NDArray[np.int32]
+    top_tokens: NDArray[np.int32]
+    top_logprobs: NDArray[np.float32]
+
+    def token(self, row: int) -> int:
+        token = self.tokens[row]
+        if token == NO_TOKEN_LEFT:
+            raise RequestError("the request's bans and constraints leave no token to choose")
+        if token == NOT_FINITE:
+            raise RequestError(
+                "the model gave a logit that is not finite", status=HTTPStatus.INTERNAL_SERVER_ERROR
+            )
+        return token
+
+    def logprob(self, row: int, alternatives: int) -> Logprob:
+        tokens, values = self.top_tokens[row, :alternatives], self.top_logprobs[row, :alternatives]
+        top = list(zip(tokens.tolist(), values.tolist(), strict=True))
+        return Logprob(float(self.logprobs[row]), int(self.ranks[row]), top)
+
+
+def advance(work: Work, results: Results, first_row: int) -> Output | None:
+    """Apply a sequence's rows to it. There is no output in the middle of a prompt."""
+    sequence = work.sequence
+    sequence.computed = work.positions.stop
+    output = Output(id=sequence.request.id)
+    try:
+        for row in range(first_row, first_row + len(work.scored)):
+            results.token(row)
+            sequence.prompt_logprobs.append(results.logprob(row, sequence.request.prompt_logprobs or 0))
+        if sequence.computed < sequence.goal:
+            return None
+        _extend(work, results, first_row + len(work.scored), output)
+    except RequestError as error:
+        output.failure = _failure(error)
+    return _completed(sequence, output)
+
+
+def finished(sequence: Sequence) -> Output:
+    return _completed(sequence, Output(id=sequence.request.id))
+
+
+def failed(sequence: Sequence, error: RequestError) -> Output:
+    return Output(id=sequence.request.id, failure=_failure(error))
+
+
+def _extend(work: Work, results: Results, first_row: int, output: Output) -> None:
+    """Take each row's token for as long as it was the draft that the next row assumed."""
+    sequence, alternatives = work.sequence, work.sequence.request.logprobs
+    for depth in range(len(work.restrictions)):
+        row = first_row + depth
+        token = results.token(row)
+        sequence.rules.push(token)
+        sequence.tokens.append(token)
+        output.tokens.append(token)
+        output.watermarked |= bool(results.marked[row])
+        if alternatives is not None:
+            output.logprobs.append(results.logprob(row, alternatives))
+        if depth == len(work.drafts) or token != work.drafts[depth]:
+            break
+        output.accepted_drafts += 1
+    if work.drafts:
+        sequence.computed += output.accepted_drafts
+        sequence.drafter.learn(output.accepted_drafts)
+        output.rejected_drafts = len(work.drafts) - output.accepted_drafts
+
+
+def _completed(sequence: Sequence, output: Output) -> Output:
+    if output.failure is None:
+        output.finish = sequence.rules.finish
+    if not sequence.answered:
+        sequence.answered = True
+        output.prompt_logprobs, output.cached_tokens = sequence.prompt_logprobs, sequence.cached_tokens or 0
+    return output
+
+
+def _failure(error: RequestError) -> Failure:
+    return Failure(error.message, error.param, error.status)

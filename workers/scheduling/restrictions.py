@@ -1,0 +1,44 @@
+"""Gets each sequence's next restriction without letting a slow grammar hold up the others."""
+
+import time
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+from sameseed.workers.rules import Restriction
+from sameseed.workers.scheduling.sequence import Sequence
+
+SLOW_SECONDS = 0.01  # a usual grammar takes a fiftieth of this
+_LONGEST_WAIT = 0.05  # so that arrivals and cancellations are still seen
+
+
+class Restrictions:
+    """After a slow mask, a sequence's next one is computed aside, and the sequence sits out until then."""
+
+    def __init__(self) -> None:
+        self._aside = ThreadPoolExecutor(1, "grammars")
+        self._pending: dict[Sequence, Future[list[Restriction]]] = {}
+
+    def next(self, sequence: Sequence) -> list[Restriction] | None:
+        """None if it is not ready. Raises `RequestError` as the rules do."""
+        if sequence not in self._pending:
+            if not sequence.slow:
+                return _timed(sequence)
+            self._pending[sequence] = self._aside.submit(_timed, sequence)
+        return self._pending.pop(sequence).result() if self._pending[sequence].done() else None
+
+    def forget(self, sequence: Sequence) -> None:
+        if pending := self._pending.pop(sequence, None):
+            pending.cancel()
+
+    def wait(self) -> None:
+        """For when no sequence can run."""
+        if self._pending:
+            wait(self._pending.values(), _LONGEST_WAIT, FIRST_COMPLETED)
+
+
+def _timed(sequence: Sequence) -> list[Restriction]:
+    if sequence.request.grammar is None:
+        return sequence.rules.restrictions()
+    start = time.thread_time()
+    restrictions = sequence.rules.restrictions()
+    sequence.slow = time.thread_time() - start > SLOW_SECONDS
+    return restrictions
