@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sameseed.kernels.gpu.constants import INFINITY, PAGE_TOKENS
-from sameseed.kernels.gpu.launch import Card, kernel, power_of_two, tiles_in
+from sameseed.kernels.gpu.launch import Card, await_inputs, kernel, power_of_two, tiles_in
 from sameseed.kernels.gpu.pointwise import capped
 from sameseed.kernels.operands import Attention, Batch, KVCache
 
@@ -86,7 +86,7 @@ def sequence_of(
     return begun - 1
 
 
-@kernel(steady=("qkv", "keys", "values", "means", "log_masses"))
+@kernel(steady=("qkv", "keys", "values", "means", "log_masses"), early=True)
 def attend_parts(
     qkv: tl.tensor,
     keys: tl.tensor,
@@ -110,6 +110,7 @@ def attend_parts(
     KEYS: tl.constexpr,
 ) -> None:
     """A row is one query head of one token; the `GROUP` heads that share a key head are adjacent."""
+    await_inputs()
     tile, kv_head = tl.program_id(0), tl.program_id(1)
     sequence = sequence_of(tile, token_starts, sequences, GROUP, ROWS)
     start = tl.load(token_starts + sequence)
@@ -185,7 +186,7 @@ def attend_part(
     return total / mass[:, None], best + tl.log2(mass)
 
 
-@kernel(steady=("means", "log_masses", "out"))
+@kernel(steady=("means", "log_masses", "out"), early=True)
 def fold_parts(
     means: tl.tensor,
     log_masses: tl.tensor,
@@ -201,6 +202,7 @@ def fold_parts(
     OUT_STRIDE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     if token >= tl.load(token_starts + sequences):
         return

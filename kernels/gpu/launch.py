@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
 Body = Callable[..., None]
 
@@ -36,21 +38,41 @@ class Kernel:
 
     Triton compiles again whenever a pointer's alignment changes, or an integer becomes 1 or a multiple
     of 16. Here it may look only at the `steady` arguments, which are the same in every step.
+
+    An `early` kernel is launched while the one before it still runs, and must begin with `await_inputs()`.
     """
 
-    def __init__(self, body: Body, steady: Collection[str], warps: int) -> None:
+    def __init__(self, body: Body, steady: Collection[str], warps: int, early: bool) -> None:
         parameters = inspect.signature(body).parameters.values()
         varying = [p.name for p in parameters if p.name not in steady and p.annotation is not tl.constexpr]
         self.function = triton.jit(body, do_not_specialize=varying)
-        self.warps = warps
+        self.warps, self.early = warps, early
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
-        # With fusion on, the compiler may round one expression differently in two places.
-        return partial(self.function[grid], num_warps=self.warps, enable_fp_fusion=False)
+        return partial(
+            self.function[grid],
+            num_warps=self.warps,
+            launch_pdl=self.early and launches_early(),
+            enable_fp_fusion=False,  # or the compiler may round one expression differently in two places
+        )
 
 
-def kernel(*, steady: Collection[str] = (), warps: int = 4) -> Callable[[Body], Kernel]:
-    return partial(Kernel, steady=steady, warps=warps)
+def kernel(*, steady: Collection[str] = (), warps: int = 4, early: bool = False) -> Callable[[Body], Kernel]:
+    return partial(Kernel, steady=steady, warps=warps, early=early)
+
+
+@triton.constexpr_function
+def launches_early() -> bool:
+    """Whether the card has CUDA's programmatic dependent launch, which came with Hopper."""
+    return not triton.knobs.runtime.interpret and cuda_capability_geq(9)
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Wait until the kernel before has finished, then let the next one get ready."""
+    if launches_early():
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 def tiles_in(size: int, tile: int) -> int:

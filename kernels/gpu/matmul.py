@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from sameseed.kernels.gpu.launch import ALL_REGISTERS, Card, kernel, tiles_in
+from sameseed.kernels.gpu.launch import ALL_REGISTERS, Card, await_inputs, kernel, tiles_in
 from sameseed.kernels.operands import Matrix
 
 K_TILE_BYTES = 128
@@ -77,7 +77,7 @@ def launch(x: Tensor, weight: Matrix, out: Tensor, tile: Tile, programs: int) ->
     )  # fmt: skip
 
 
-@kernel(steady=("x", "weight", "bias", "out", "inputs", "outputs", "x_stride", "out_stride"))
+@kernel(steady=("x", "weight", "bias", "out", "inputs", "outputs", "x_stride", "out_stride"), early=True)
 def multiply(
     x: tl.tensor,
     weight: tl.tensor,
@@ -93,6 +93,7 @@ def multiply(
     K_TILE: tl.constexpr,
     RAGGED_K: tl.constexpr,
 ) -> None:
+    await_inputs()
     band_programs = BAND * ((outputs + OUTPUTS - 1) // OUTPUTS)
     band_start = tl.program_id(0) // band_programs * BAND
     band_height = tl.minimum((rows + ROWS - 1) // ROWS - band_start, BAND)

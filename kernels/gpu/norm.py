@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sameseed.kernels.gpu.constants import NONE
-from sameseed.kernels.gpu.launch import kernel, power_of_two
+from sameseed.kernels.gpu.launch import await_inputs, kernel, power_of_two
 from sameseed.kernels.operands import Norm
 
 
@@ -16,7 +16,7 @@ def normalize(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None, sources: T
     )  # fmt: skip
 
 
-@kernel(steady=("x", "add", "weight", "bias", "out"), warps=8)
+@kernel(steady=("x", "add", "weight", "bias", "out"), warps=8, early=True)
 def normalize_row(
     x: tl.tensor,
     add: tl.tensor,
@@ -31,6 +31,7 @@ def normalize_row(
     ADD_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
 ) -> None:
+    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     source = row if sources is None else tl.load(sources + row).to(tl.int64)
     if source == NONE:

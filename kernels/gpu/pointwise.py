@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sameseed.kernels.gpu.launch import kernel, tiles_in
+from sameseed.kernels.gpu.launch import await_inputs, kernel, tiles_in
 from sameseed.kernels.operands import Activation, Matrix
 
 TILE = tl.constexpr(1024)
@@ -58,7 +58,7 @@ def embed_tile(
     tl.store(out, value, column < WIDTH)
 
 
-@kernel(steady=("x", "out"))
+@kernel(steady=("x", "out"), early=True)
 def activate_tile(
     x: tl.tensor,
     out: tl.tensor,
@@ -68,6 +68,7 @@ def activate_tile(
     SILU: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, column = own_tile()
     x += row * X_STRIDE + column
     gate = tl.load(x, column < WIDTH).to(tl.float32)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sameseed.kernels.gpu.constants import INFINITY, NONE, PAGE_TOKENS
-from sameseed.kernels.gpu.launch import kernel, power_of_two
+from sameseed.kernels.gpu.launch import await_inputs, kernel, power_of_two
 from sameseed.kernels.operands import Attention, Batch, KVCache, Norm
 
 
@@ -23,7 +23,7 @@ def arguments_of(norm: Norm | None) -> tuple[Tensor | None, float]:
     return (None, 0.0) if norm is None else (norm.weight, norm.eps)
 
 
-@kernel(steady=("qkv", "keys", "values", "rotation", "query_weight", "key_weight"))
+@kernel(steady=("qkv", "keys", "values", "rotation", "query_weight", "key_weight"), early=True)
 def rotate_token(
     qkv: tl.tensor,
     keys: tl.tensor,
@@ -44,6 +44,7 @@ def rotate_token(
     QKV_STRIDE: tl.constexpr,
     ROTATION_STRIDE: tl.constexpr,
 ) -> None:
+    await_inputs()
     SIZE: tl.constexpr = 2 * HALF
     token = tl.program_id(0).to(tl.int64)
     place = tl.load(places + token).to(tl.int64)

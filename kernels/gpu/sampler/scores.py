@@ -29,7 +29,7 @@ def score(logits: Tensor, rows: Rows, tables: SlotTables, scratch: Scratch) -> N
 
 
 @triton.jit
-def bits_of(words: tl.tensor, word: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+def flags_of(words: tl.tensor, word: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
     return (tl.load(words + word, word * 32 < VOCABULARY, 0) >> tl.arange(0, 32)[None, :] & 1) != 0
 
 
@@ -74,7 +74,7 @@ def score_tile(
     allowed = inside & (value != -INFINITY)
     ban_start = tl.load(ban_starts + row)
     if ban_start != NONE:
-        allowed &= ~bits_of(bans + ban_start, word, VOCABULARY)
+        allowed &= ~flags_of(bans + ban_start, word, VOCABULARY)
 
     reals += slot * REALS_STRIDE
     repetition = tl.load(reals + REPETITION)
@@ -83,7 +83,7 @@ def score_tile(
         count = tl.load(counts + slot * COUNTS_STRIDE + token, inside, 0)
         for draft in range(most_drafts):
             count += (token == tl.load(drafts + row * drafts_stride + draft)).to(tl.int32)
-        repeated = (count > 0) | bits_of(in_prompt + slot * IN_PROMPT_STRIDE, word, VOCABULARY)
+        repeated = (count > 0) | flags_of(in_prompt + slot * IN_PROMPT_STRIDE, word, VOCABULARY)
         value = tl.where(
             repeated, tl.where(value < 0, value * repetition, tl.div_rn(value, repetition)), value
         )

@@ -9,6 +9,9 @@ from sameseed.kernels.gpu.launch import power_of_two, tiles_in
 
 PEAKS = tl.constexpr(32)  # of a tile: the best score among its tokens of each remainder modulo 32
 NO_ENTRY = tl.constexpr(-(2**63))  # below every `entry`
+DIGIT_BITS = tl.constexpr(4)  # that one pass of a search settles
+DIGITS = tl.constexpr(2**DIGIT_BITS.value)
+ROUNDS = tl.constexpr(3)  # in which top-p narrows its search
 
 # The columns of `Scratch.scales`. A token's depth is (BEST - its score) / DIVISOR: the logarithm of
 # how much likelier the best token is.
@@ -20,9 +23,9 @@ SCALES = tl.constexpr(4)
 
 # The columns of `Scratch.tallies`, which programs raise atomically.
 LISTED = tl.constexpr(0)  # the length of the shortlist
-MASS = tl.constexpr(1)  # of the whole row
-WINNER = tl.constexpr(2)  # an `entry`
-TALLIES = tl.constexpr(3)
+WINNER = tl.constexpr(1)  # an `entry`
+MASSES = tl.constexpr(2)  # the first of ROUNDS * DIGITS: the row's mass at each edge of each round
+TALLIES = tl.constexpr(64)
 
 # The columns of `Scratch.noise`: three words of the Philox counter, two of its key, and a flag.
 MARKED = tl.constexpr(5)
@@ -40,7 +43,7 @@ class Scratch:
         self.tiles = tiles_in(vocabulary, self.tile)
         self.scores = logits.new_empty(self.rows, self.tiles * self.tile)  # -inf past the vocabulary
         self.peaks = logits.new_empty(self.rows, self.tiles * PEAKS.value)
-        self.shortlist = torch.empty_like(self.scores)  # the scores within the bound, in any order
+        self.shortlist = torch.empty_like(self.scores)  # the scores near the limit, in any order
         self.scales = logits.new_empty(self.rows, SCALES.value)
         self.tallies = logits.new_empty(self.rows, TALLIES.value, dtype=torch.int64)
         self.noise = logits.new_empty(self.rows, NOISE.value, dtype=torch.int32)

@@ -1,7 +1,8 @@
 """Top-k, top-p and min-p without a sort: together they are one limit on a token's depth.
 
-A cheap bound first rules out nearly every token. The rest are gathered into a shortlist, on which a radix
-search finds the limit exactly. Mass is summed in fixed point, so the shortlist's order does not matter.
+The tokens near the limit are gathered into a shortlist, on which one program finds it exactly. With top-k,
+the row's peaks keep that list short. Top-p alone can leave most of the vocabulary, so all tiles first
+narrow the range of depths together, in a few rounds.
 """
 
 import triton
@@ -12,25 +13,34 @@ from sameseed.kernels.gpu.launch import kernel, power_of_two
 from sameseed.kernels.gpu.sampler.scratch import (
     BEST,
     BOUND,
+    DIGIT_BITS,
+    DIGITS,
     DIVISOR,
     LIMIT,
     LISTED,
-    MASS,
+    MASSES,
     NO_ENTRY,
     PEAKS,
+    ROUNDS,
     SCALES,
     TALLIES,
     WINNER,
     Scratch,
     depth_of,
 )
+from sameseed.kernels.gpu.sampler.search import (
+    SEARCH_TILE,
+    bits_of,
+    least_depth,
+    mass_of,
+    reached_at,
+    share_of,
+)
 from sameseed.kernels.operands import Rows, SlotTables
 
 DEEPEST = tl.constexpr(3e38)  # deeper than any score, but not than a ban
-UNIT_MASS = tl.constexpr(2.0**40)  # of the best token; leaves room for a vocabulary of 2**22
-SEARCH_TILE = tl.constexpr(512)
-DIGIT_BITS = tl.constexpr(4)
-DIGITS = tl.constexpr(2**DIGIT_BITS.value)
+LAST_EDGE = tl.constexpr(2**31 - 1)  # past the bits of any depth
+MANTISSA_BITS = tl.constexpr(23)
 
 
 def truncate(rows: Rows, tables: SlotTables, scratch: Scratch) -> None:
@@ -40,6 +50,10 @@ def truncate(rows: Rows, tables: SlotTables, scratch: Scratch) -> None:
     bound_row[(scratch.rows,)](
         scratch.peaks, rows.forced, *results, *settings, vocabulary, peaks, power_of_two(peaks)
     )
+    for done in range(ROUNDS.value):
+        narrow_tile[scratch.rows, scratch.tiles](
+            scratch.scores, scratch.peaks, done, *results, *settings, vocabulary, scratch.tile
+        )
     shortlist_tile[scratch.rows, scratch.tiles](
         scratch.scores, scratch.peaks, scratch.shortlist, *results, *settings, vocabulary, scratch.tile
     )
@@ -55,36 +69,36 @@ def top_k_and_p(reals: tl.tensor, wholes: tl.tensor, VOCABULARY: tl.constexpr) -
 
 
 @triton.jit
-def mass_of(depth: tl.tensor) -> tl.tensor:
-    return (tl.exp(-depth) * UNIT_MASS).to(tl.int64)
+def edges_below(ceiling: tl.tensor, done: tl.tensor) -> tl.tensor:
+    """Where a round measures the mass. The first round's edges halve the depth, and later ones are finer."""
+    steps = DIGITS - 1 - tl.arange(0, DIGITS)
+    return tl.where(steps == 0, LAST_EDGE, ceiling - (steps << (MANTISSA_BITS - done * DIGIT_BITS)))
 
 
 @triton.jit
-def least_depth(
-    scores: tl.tensor,
-    length: tl.tensor,
-    best: tl.tensor,
-    divisor: tl.tensor,
-    wanted: tl.tensor,
-    bound: tl.tensor,
-    BY_MASS: tl.constexpr,
-) -> tl.tensor:
-    """The least depth down to which the scores' count or mass reaches `wanted`, but at most `bound`."""
-    digit = tl.arange(0, DIGITS)
-    found = tl.full((), 0, tl.int32)
-    for done in range(DIGIT_BITS, 32 + DIGIT_BITS, DIGIT_BITS):
-        shift = 32 - done
-        found <<= DIGIT_BITS
-        reached = tl.full(digit.shape, 0, wanted.dtype)
-        for start in range(0, length, SEARCH_TILE):
-            index = start + tl.arange(0, SEARCH_TILE)
-            depth = depth_of(tl.load(scores + index, index < length, -INFINITY), best, divisor)
-            within = (depth.to(tl.int32, bitcast=True) >> shift)[None, :] <= (found + digit)[:, None]
-            weights = tl.where(within, mass_of(depth)[None, :], 0) if BY_MASS else within.to(tl.int32)
-            reached += tl.sum(weights, axis=1)
-        found += tl.sum((reached < wanted).to(tl.int32))
-        found = tl.minimum(found, bound.to(tl.int32, bitcast=True) >> shift)
-    return found.to(tl.float32, bitcast=True)
+def nucleus_range(
+    tallies: tl.tensor, bound: tl.tensor, top_p: tl.tensor, rounds: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """What the first `rounds` rounds have shown: the limit's bits are above a floor and at most a ceiling.
+
+    The third result is the mass that the tokens past the floor must supply.
+    """
+    wanted = share_of(tl.load(tallies + MASSES + DIGITS - 1), top_p)  # the last edge takes in the whole row
+    floor, ceiling, missing = tl.full((), -1, tl.int32), bits_of(bound), wanted
+    for done in range(rounds):
+        edges = edges_below(ceiling, done)
+        reached = tl.load(tallies + MASSES + done * DIGITS + tl.arange(0, DIGITS))
+        floor = tl.max(tl.where(reached < wanted, tl.maximum(edges, floor), floor))
+        ceiling = tl.min(tl.where(reached < wanted, ceiling, tl.minimum(edges, ceiling)))
+        missing = tl.min(tl.where(reached < wanted, tl.minimum(wanted - reached, missing), missing))
+    return floor, ceiling, missing
+
+
+@triton.jit
+def peak_bits(peaks: tl.tensor, tile_index: tl.tensor, best: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """The depth of a tile's likeliest token."""
+    peak = tl.max(tl.load(peaks + tile_index * PEAKS + tl.arange(0, PEAKS)))
+    return bits_of(depth_of(peak, best, divisor))
 
 
 @kernel(steady=("peaks",), warps=8)
@@ -124,9 +138,41 @@ def bound_row(
     tl.store(scales + row * SCALES + BEST, best)
     tl.store(scales + row * SCALES + DIVISOR, divisor)
     tl.store(scales + row * SCALES + BOUND, bound)
-    tl.store(tallies + row * TALLIES + LISTED, 0)
-    tl.store(tallies + row * TALLIES + MASS, 0)
-    tl.store(tallies + row * TALLIES + WINNER, NO_ENTRY)
+    column = tl.arange(0, TALLIES)
+    tl.store(tallies + row * TALLIES + column, tl.where(column == WINNER, NO_ENTRY, 0))
+
+
+@kernel(steady=("scores", "peaks"))
+def narrow_tile(
+    scores: tl.tensor,
+    peaks: tl.tensor,
+    done: tl.tensor,
+    scales: tl.tensor,
+    tallies: tl.tensor,
+    slots: tl.tensor,
+    reals: tl.tensor,
+    wholes: tl.tensor,
+    REALS_STRIDE: tl.constexpr,
+    WHOLES_STRIDE: tl.constexpr,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Add a tile's mass at each edge of the round that follows `done` others."""
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + row)
+    if slot == NONE:
+        return
+    scales += row * SCALES
+    tallies += row * TALLIES
+    best, divisor = tl.load(scales + BEST), tl.load(scales + DIVISOR)
+    top_k, top_p = top_k_and_p(reals + slot * REALS_STRIDE, wholes + slot * WHOLES_STRIDE, VOCABULARY)
+    if (divisor == 0) | (top_k > 0) | (top_p >= 1):
+        return
+    ceiling = nucleus_range(tallies, tl.load(scales + BOUND), top_p, done)[1]
+    tile_index = row * tl.num_programs(1) + tl.program_id(1)
+    if (done == 0) | (peak_bits(peaks, tile_index, best, divisor) <= ceiling):
+        masses = reached_at(edges_below(ceiling, done), scores + tile_index * TILE, TILE, best, divisor, True)
+        tl.atomic_add(tallies + MASSES + done * DIGITS + tl.arange(0, DIGITS), masses, sem="relaxed")
 
 
 @kernel(steady=("scores", "peaks", "shortlist"), warps=8)
@@ -153,17 +199,16 @@ def shortlist_tile(
     top_k, top_p = top_k_and_p(reals + slot * REALS_STRIDE, wholes + slot * WHOLES_STRIDE, VOCABULARY)
     if (divisor == 0) | ((top_k == 0) & (top_p >= 1)):
         return
+    tallies += row * TALLIES
+    floor, ceiling, _ = nucleus_range(tallies, bound, top_p, tl.where(top_k == 0, ROUNDS, 0))
     tile_index = row * tl.num_programs(1) + tl.program_id(1)
-    peak = tl.max(tl.load(peaks + tile_index * PEAKS + tl.arange(0, PEAKS)))
-    if (top_k > 0) & (depth_of(peak, best, divisor) > bound):
+    if peak_bits(peaks, tile_index, best, divisor) > ceiling:
         return
 
     value = tl.load(scores + tile_index * TILE + tl.arange(0, TILE))
-    depth = depth_of(value, best, divisor)
-    if top_k == 0:
-        tl.atomic_add(tallies + row * TALLIES + MASS, tl.sum(mass_of(depth)), sem="relaxed")
-    listed = (depth <= bound).to(tl.int32)
-    start = tl.atomic_add(tallies + row * TALLIES + LISTED, tl.sum(listed).to(tl.int64), sem="relaxed")
+    bits = bits_of(depth_of(value, best, divisor))
+    listed = ((floor < bits) & (bits <= ceiling)).to(tl.int32)
+    start = tl.atomic_add(tallies + LISTED, tl.sum(listed).to(tl.int64), sem="relaxed")
     shortlist += row * tl.num_programs(1) * TILE + start
     tl.store(shortlist + tl.cumsum(listed, axis=0) - 1, value, listed != 0)
 
@@ -192,18 +237,19 @@ def limit_row(
     reals += slot * REALS_STRIDE
     top_k, top_p = top_k_and_p(reals, wholes + slot * WHOLES_STRIDE, VOCABULARY)
     shortlist += row * SHORTLIST_STRIDE
-    length, mass = (
-        tl.load(tallies + row * TALLIES + LISTED).to(tl.int32),
-        tl.load(tallies + row * TALLIES + MASS),
-    )
+    tallies += row * TALLIES
+    length = tl.load(tallies + LISTED).to(tl.int32)
 
     if top_k > 0:
         limit = least_depth(shortlist, length, best, divisor, top_k, limit, False)
+        mass = tl.full((), 0, tl.int64)
         for start in range(0, length, SEARCH_TILE):
             index = start + tl.arange(0, SEARCH_TILE)
             depth = depth_of(tl.load(shortlist + index, index < length, -INFINITY), best, divisor)
             mass += tl.sum(tl.where(depth <= limit, mass_of(depth), 0))
+        wanted = share_of(mass, top_p)
+    else:
+        wanted = nucleus_range(tallies, limit, top_p, ROUNDS)[2]
     if top_p < 1:
-        wanted = tl.ceil(top_p.to(tl.float64) * mass.to(tl.float64)).to(tl.int64)
         limit = least_depth(shortlist, length, best, divisor, wanted, limit, True)
     tl.store(scales + LIMIT, tl.minimum(limit, -tl.load(reals + LOG_MIN_P)))
