@@ -25,7 +25,7 @@ from sameseed.deployments.batch.job import run_batch
 from sameseed.frontend.batch.feeder import Feeder
 from sameseed.frontend.batch.lines import Line
 from sameseed.frontend.batch.tally import Tally
-from sameseed.frontend.service.service import Answered
+from sameseed.frontend.service.service import BufferedResponse
 
 WORKLOAD = WORKLOADS["batch"]
 THROUGHPUT_LINES = 64  # twice a CPU engine's slots, so that finished lines must be replaced
@@ -106,8 +106,8 @@ def _job(model: str, bodies: Iterable[dict[str, object]]) -> tuple[int, float, i
 
 
 def _peak_without_replicas(model: str, count: int) -> int:
-    async def answer(url: str, body: bytes) -> Answered:
-        return Answered(200, b"{}", "", [])
+    async def answer(url: str, body: bytes) -> BufferedResponse:
+        return BufferedResponse(200, b"{}", "", [])
 
     def run(lines: Iterator[Line], tally: Tally, *_: object) -> None:
         feeder = Feeder(answer, tally.add)

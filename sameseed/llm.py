@@ -24,8 +24,8 @@ from sameseed.frontend.dialects.base import as_prompts
 from sameseed.frontend.dialects.chat import ChatLogprobs
 from sameseed.frontend.dialects.completions import Prompts
 from sameseed.frontend.planning.model import ServedModel
-from sameseed.frontend.planning.plan import Plan, make_plan
-from sameseed.frontend.planning.query import ALIASES, Options, Query
+from sameseed.frontend.planning.plan import RequestPlan, make_plan
+from sameseed.frontend.planning.query import ALIASES, Query, RequestOptions
 from sameseed.frontend.reply.answer import Answer, Choice
 
 Messages = Sequence[Mapping[str, Any]]
@@ -85,7 +85,7 @@ class LLM:
     ) -> list[Reply]:
         """Complete one prompt or several, as text or ids. Each gets `n` replies, in the prompts' order."""
         fields = self._fields(options, "prompt", prompts)
-        given, checked = fields.take(Prompts).prompt, fields.take(Options)
+        given, checked = fields.take(Prompts).prompt, fields.take(RequestOptions)
         is_scoring = checked.prompt_logprobs is not None
         return self._run(
             [self._plan(Query(as_prompts(given, "prompt"), checked, "prompt", is_scoring), fields)]
@@ -94,11 +94,11 @@ class LLM:
     def chat(self, messages: Messages | Sequence[Messages], **options: Any) -> list[Reply]:
         """Answer one conversation or several. Each gets `n` replies, in the conversations' order."""
         is_batch = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
-        plans: list[Plan] = []
+        plans: list[RequestPlan] = []
         for each in messages if is_batch else [messages]:
             fields = self._fields(options, "messages", each)
-            conversation, alternatives = fields.take(Conversation), fields.take(ChatLogprobs).alternatives()
-            checked = fields.take(Options, logprobs=alternatives)
+            conversation, alternatives = fields.take(Conversation), fields.take(ChatLogprobs).top_count()
+            checked = fields.take(RequestOptions, logprobs=alternatives)
             if plans and checked.completion_token_ids:
                 raise RequestError("completion_token_ids needs one conversation.", "completion_token_ids")
             plans.append(self._plan(Query([conversation], checked, "messages"), fields))
@@ -122,15 +122,15 @@ class LLM:
         fields.rename(ALIASES)
         return fields
 
-    def _plan(self, query: Query, fields: Fields) -> Plan:
+    def _plan(self, query: Query, fields: Fields) -> RequestPlan:
         if unknown := fields.finish():
             warnings.warn(f"Unknown fields: {', '.join(unknown)}", stacklevel=3)
         raw_bias = bytes(query.options.logit_bias)
         packed = _normalize_bias(raw_bias, self._model.vocabulary.size) if raw_bias else None
-        with fields.in_clients_words():
+        with fields.errors_in_client_spelling():
             return make_plan(query, packed, self._model, str(next(self._numbers)))
 
-    def _run(self, plans: list[Plan]) -> list[Reply]:
+    def _run(self, plans: list[RequestPlan]) -> list[Reply]:
         answers = [Answer(plan, self._model.vocabulary) for plan in plans]
         abandoned = threading.Event()
         try:

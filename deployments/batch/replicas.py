@@ -27,7 +27,8 @@ from sameseed.deployments.cluster.replica_process import without_torch
 from sameseed.frontend.batch.feeder import Feeder
 from sameseed.frontend.batch.lines import Line
 from sameseed.frontend.batch.tally import Tally
-from sameseed.frontend.service.service import Answered, Service
+from sameseed.frontend.planning.model import ServedModel
+from sameseed.frontend.service.service import BufferedResponse, Service
 from sameseed.workers.scheduling.sizes import default_slots
 
 # One line in each slot and one waiting for it. To an autoscaler, that is a call for more replicas.
@@ -96,7 +97,7 @@ async def _feed(
 ) -> None:
     async with _handles(name) as handles, asyncio.TaskGroup() as tasks:
         with without_torch():
-            service = Service(settings, checkpoint, ClusterBackend(settings, *handles))
+            service = Service(ServedModel(settings, checkpoint), ClusterBackend(settings, *handles))
         feeder = Feeder(partial(_answer, service), tally.add)
         chores = [
             tasks.create_task(each) for each in (_follow_replicas(feeder, name, settings), tally.keep())
@@ -131,7 +132,7 @@ def _sigterm_as_sigint() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-async def _answer(service: Service, url: str, body: bytes) -> Answered:
+async def _answer(service: Service, url: str, body: bytes) -> BufferedResponse:
     answered = await service.answer(url, body)
     if answered.status == HTTPStatus.SERVICE_UNAVAILABLE:
         error = msgspec.json.decode(answered.body)["error"]

@@ -5,14 +5,14 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from sameseed.frontend.batch.lines import Line
 from sameseed.frontend.batch.results import Result, failure, make_result
-from sameseed.frontend.service.service import Answered
+from sameseed.frontend.service.service import BufferedResponse
 
 BODY_BYTES_IN_FLIGHT = 256 << 20
 
 
 class Feeder:
     def __init__(
-        self, answer: Callable[[str, bytes], Awaitable[Answered]], deliver: Callable[[Result], None]
+        self, answer: Callable[[str, bytes], Awaitable[BufferedResponse]], deliver: Callable[[Result], None]
     ) -> None:
         self._answer, self._deliver = answer, deliver
         self._room = 1

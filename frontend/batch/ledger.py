@@ -37,7 +37,7 @@ class Ledger:
             # A crash leaves an unfinished line, or zeros. Anything else is someone's work, not to be dropped.
             if result is None and data.strip() and data.endswith(b"\n") and b"\0" not in data:
                 raise SetupError(f"it has a line that is not a result of this batch: {data[:40]!r}")
-            if result and result.outcome != Outcome.UNLUCKY and self.is_missing(result.number):
+            if result and result.outcome != Outcome.SERVER_ERROR and self.is_missing(result.number):
                 self.enter(result)
                 all_kept &= data.endswith(b"\n")
             else:

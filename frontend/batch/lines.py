@@ -24,7 +24,7 @@ class Line:
     """A request to make, unless `refusal` says why there is none."""
 
     number: int
-    line: int
+    file_line: int
     custom_id: str | int
     url: str = ""
     body: bytes = field(default=b"", repr=False)
@@ -32,7 +32,7 @@ class Line:
 
 
 def read_line(record: Record, *, repeats_an_id: bool = False) -> Line:
-    line = Line(record.number, record.line, f"line-{record.number}")
+    line = Line(record.number, record.file_line, f"line-{record.number}")
     try:
         fields = wire.split_object(_bytes_of(record))
         custom_id = _take(fields, "custom_id", str | int, line.custom_id)

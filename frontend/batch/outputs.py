@@ -32,7 +32,7 @@ class Origin(msgspec.Struct, frozen=True):
     revision: str
 
 
-class Output(ABC):
+class OutputFile(ABC):
     def __init__(self, address: Address, count: int) -> None:
         self.address = address
         self.ledger = Ledger(count)
@@ -67,7 +67,7 @@ class Output(ABC):
             raise SetupError(f"it holds results of model {earlier.model!r} at revision {earlier.revision}")
 
 
-class AppendedFile(Output):
+class LocalFile(OutputFile):
     def __init__(self, address: Address, count: int, origin: Origin, stack: ExitStack) -> None:
         super().__init__(address, count)
         path = Path(address.canonical)
@@ -102,7 +102,7 @@ class AppendedFile(Output):
             os.fsync(self._file.fileno())
 
 
-class PartsInAStore(Output):
+class ObjectStoreFile(OutputFile):
     """An object cannot be appended to. So each save is a part, and the output appears when all is done."""
 
     def __init__(self, address: Address, count: int, origin: Origin) -> None:
@@ -156,16 +156,16 @@ class PartsInAStore(Output):
 
 
 @contextmanager
-def open_output(address: Address, count: int, origin: Origin) -> Iterator[Output]:
+def open_output(address: Address, count: int, origin: Origin) -> Iterator[OutputFile]:
     """What was written is saved, however the block ends."""
     with ExitStack() as stack:
         with address.explained():
             if address.given == "-" or address.path.endswith(COMPRESSED):
                 raise SetupError("results go to a plain file, from which a stopped job can resume")
             if address.is_local:
-                output: Output = AppendedFile(address, count, origin, stack)
+                output: OutputFile = LocalFile(address, count, origin, stack)
             else:
-                output = PartsInAStore(address, count, origin)
+                output = ObjectStoreFile(address, count, origin)
         stack.callback(output.save)
         yield output
 

@@ -27,7 +27,7 @@ codecs.register_error(MARK_UNREADABLE, lambda error: ("\udcff", getattr(error, "
 @dataclass(frozen=True)
 class Record:
     number: int  # counts records from 1, so it is the same in every form of a file
-    line: int  # where it starts in this form
+    file_line: int  # where it starts in this form
     text: str | None  # None if it is over the limit
 
 

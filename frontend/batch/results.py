@@ -18,15 +18,15 @@ ID_PREFIX = "batch_req_"
 
 class Outcome(IntEnum):
     MISSING = 0
-    UNLUCKY = 1  # a 5xx, which another run may mend
-    REFUSED = 2
+    SERVER_ERROR = 1  # a 5xx, which another run may mend
+    CLIENT_ERROR = 2
     SUCCEEDED = 3
 
     @classmethod
     def of(cls, status: int) -> "Outcome":
         if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
-            return cls.UNLUCKY
-        return cls.SUCCEEDED if status == HTTPStatus.OK else cls.REFUSED
+            return cls.SERVER_ERROR
+        return cls.SUCCEEDED if status == HTTPStatus.OK else cls.CLIENT_ERROR
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ def read_result(data: bytes) -> Result | None:
 
 def _error(line: Line, body: bytes) -> wire.Json:
     error = msgspec.json.decode(body)["error"]
-    message = f"Line {line.line}: {error['message']}"
-    return {"code": error["code"] or error["type"], "message": message, "line": line.line}
+    message = f"Line {line.file_line}: {error['message']}"
+    return {"code": error["code"] or error["type"], "message": message, "line": line.file_line}
 
 
 def _reply_tokens(body: bytes) -> int:
@@ -85,7 +85,7 @@ class _Response(Struct):
     status_code: int
 
 
-class _Written(Struct):
+class _WrittenResult(Struct):
     id: str
     response: _Response
 
@@ -102,5 +102,5 @@ class _Counts(Struct):
     meta_info: _Usage = _Usage()
 
 
-_read_written = msgspec.json.Decoder(_Written).decode
+_read_written = msgspec.json.Decoder(_WrittenResult).decode
 _read_counts = msgspec.json.Decoder(_Counts | list[_Counts]).decode

@@ -6,7 +6,7 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from sameseed.frontend.batch.outputs import Output
+from sameseed.frontend.batch.outputs import OutputFile
 from sameseed.frontend.batch.results import Outcome, Result
 
 SAVE_SECONDS = 5.0
@@ -14,7 +14,7 @@ FAILURES_SHOWN = 5
 
 
 class Tally:
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: OutputFile) -> None:
         self.output = output
         self._ledger = output.ledger
         self._earlier = output.ledger.done
@@ -63,8 +63,8 @@ class Tally:
         if self._tokens:
             seconds = self._latest - self._started
             lines.append(f"{self._tokens:,} reply tokens in {seconds:.1f} s, {self._rate():,.0f} tokens/s.")
-        if totals[Outcome.UNLUCKY]:
-            lines.append(f"Run the same command again to retry the {totals[Outcome.UNLUCKY]:,} with a 5xx.")
+        if retriable := totals[Outcome.SERVER_ERROR]:
+            lines.append(f"Run the same command again to retry the {retriable:,} with a 5xx.")
         return "\n".join(lines)
 
     def _pace(self) -> str:

@@ -1,7 +1,7 @@
 """Reading a body's fields, so that each one either works or is refused by name.
 
-A field is implemented if a dialect takes it into one of its types. `TABLE` rules on all the others that
-OpenAI, vLLM, SGLang and Triton know.
+A field is implemented if one of a dialect's body types declares it. `OTHER_FIELDS` says what happens to every
+other field that OpenAI, vLLM, SGLang or Triton defines.
 """
 
 import difflib
@@ -18,7 +18,7 @@ from sameseed.core.errors import RequestError
 from sameseed.core.settings import Settings
 from sameseed.frontend.body import wire
 
-Part = TypeVar("Part", bound=Struct)
+Body = TypeVar("Body", bound=Struct)
 
 # Its own reader refuses any nesting, and a long one must not be scanned on every request.
 _UNSCANNED = "logit_bias"
@@ -47,7 +47,7 @@ def _each(names: str, rule: Inert | Neutral | Refused) -> dict[str, Inert | Neut
     return dict.fromkeys(names.split(), rule)
 
 
-TABLE = {
+OTHER_FIELDS = {
     **_each("user metadata store service_tier safety_identifier request_id session_id", Inert()),
     **_each("prompt_cache_key prompt_cache_retention prompt_cache_options storage_routing", Inert()),
     **_each("pad_id log_metrics return_mm_kwargs", Inert()),
@@ -117,22 +117,22 @@ class Fields:
         for theirs in [name for name in self._values if name in aliases]:
             self._put(aliases[theirs], self._values.pop(theirs), self._spellings.get(theirs, theirs))
 
-    def take(self, part: type[Part], **defaults: Any) -> Part:
-        """Remove and check the fields that `part` declares. `defaults` replace its own."""
-        decoders = _decoders(part)
+    def take(self, body_type: type[Body], **defaults: Any) -> Body:
+        """Remove and check the fields that `body_type` declares. `defaults` replace its own."""
+        decoders = _decoders(body_type)
         self._known.update(decoders)
         values = defaults | {name: self._decode(name, decoders[name]) for name in decoders if name in self}
-        for name in _required(part):
+        for name in _required(body_type):
             if name not in values:
                 raise RequestError(f"{name} is required.", name)
-        return part(**values)
+        return body_type(**values)
 
-    def stands_for(self, name: str, spelling: str) -> None:
+    def record_spelling(self, name: str, spelling: str) -> None:
         """Note that a dialect has made our setting `name` out of the client's field `spelling`."""
         self._spellings[name] = self._spellings.get(spelling, spelling)
 
     @contextmanager
-    def in_clients_words(self) -> Iterator[None]:
+    def errors_in_client_spelling(self) -> Iterator[None]:
         """Make a refusal name its field as the client did."""
         try:
             yield
@@ -149,7 +149,7 @@ class Fields:
         for name in list(self._values):
             spelling = self._spellings.get(name, name)
             self._check_structure(name)
-            match TABLE.get(name):
+            match OTHER_FIELDS.get(name):
                 case Neutral(value) if self._decode(name, _ANY) != value:
                     only = wire.encode(value).decode()
                     raise RequestError(f"{spelling} is supported only as {only}.", spelling)
@@ -193,10 +193,10 @@ _ANY = msgspec.json.Decoder()
 
 
 @cache
-def _decoders(part: type[Struct]) -> dict[str, msgspec.json.Decoder[Any]]:
-    return {field.name: msgspec.json.Decoder(field.type) for field in msgspec.structs.fields(part)}
+def _decoders(body_type: type[Struct]) -> dict[str, msgspec.json.Decoder[Any]]:
+    return {field.name: msgspec.json.Decoder(field.type) for field in msgspec.structs.fields(body_type)}
 
 
 @cache
-def _required(part: type[Struct]) -> list[str]:
-    return [field.name for field in msgspec.structs.fields(part) if field.required]
+def _required(body_type: type[Struct]) -> list[str]:
+    return [field.name for field in msgspec.structs.fields(body_type) if field.required]

@@ -13,7 +13,7 @@ _ANY_TEXT = "TEXT: /(?s:.*)/"
 
 
 def call_grammar(
-    conversation: Conversation, form: ToolFormat, answer: Json | None, vocabulary: Vocabulary
+    conversation: Conversation, tool_format: ToolFormat, answer: Json | None, vocabulary: Vocabulary
 ) -> str | None:
     """The grammar, if any, of a reply that may call tools. `answer` is the schema of any other reply."""
     functions, forced = conversation.callable_functions(), conversation.must_call
@@ -21,38 +21,41 @@ def call_grammar(
     if not (forced or strict or answer is not None) and conversation.parallel_tool_calls:
         return None
     several = conversation.parallel_tool_calls and isinstance(conversation.tool_choice, str)
-    schema = _calls_schema(functions, form, forced, several)
+    schema = _calls_schema(functions, tool_format, forced, several)
     if forced:
         start = "start: calls"
     elif answer is None:
-        start = _start_with_text(form, vocabulary)
-    elif form.start:
+        start = _start_with_text(tool_format, vocabulary)
+    elif tool_format.start:
         start = f"start: calls | answer\nanswer: {grammar.json_rule(answer)}"
     else:  # both open with a brace, and only one schema lets the lexer follow both
         schema["$defs"]["answer"] = _rebased(answer, "#/$defs/answer")
         schema["anyOf"].append({"$ref": "#/$defs/answer"})
         start = "start: calls"
-    rules = [start, *_call_rules(form, several, vocabulary), f"body: {grammar.json_rule(schema)}"]
+    rules = [start, *_call_rules(tool_format, several, vocabulary), f"body: {grammar.json_rule(schema)}"]
     return grammar.from_grammar("\n".join(rules), "tools")
 
 
-def _call_rules(form: ToolFormat, several: bool, vocabulary: Vocabulary) -> list[str]:
+def _call_rules(tool_format: ToolFormat, several: bool, vocabulary: Vocabulary) -> list[str]:
     """`calls` is a whole run of calls, and `rest` what follows its first marker."""
-    if not form.start:
+    if not tool_format.start:
         return ["calls: body"]
-    start = grammar.literal(form.start, vocabulary)
-    if form.several == "array":
+    start = grammar.literal(tool_format.start, vocabulary)
+    if tool_format.several == "array":
         return [f"calls: {start} rest", 'rest: " "? body']
     more = r' ("\n" calls)?' if several else ""
-    return [f"calls: {start} rest", rf'rest: "\n" body "\n" {grammar.literal(form.end, vocabulary)}{more}']
+    return [
+        f"calls: {start} rest",
+        rf'rest: "\n" body "\n" {grammar.literal(tool_format.end, vocabulary)}{more}',
+    ]
 
 
-def _start_with_text(form: ToolFormat, vocabulary: Vocabulary) -> str:
-    if not form.start:
+def _start_with_text(tool_format: ToolFormat, vocabulary: Vocabulary) -> str:
+    if not tool_format.start:
         return "start: calls | PROSE?\nPROSE: /\\s*[^{\\s](?s:.*)/"  # a brace opens a call
-    if is_special(form.start, vocabulary):
+    if is_special(tool_format.start, vocabulary):
         return f"start: TEXT calls?\n{_ANY_TEXT}"
-    marker = grammar.literal(form.start, vocabulary)
+    marker = grammar.literal(tool_format.start, vocabulary)
     return f"start: TEXT | opening rest\nopening[lazy]: TEXT {marker}\n{_ANY_TEXT}"
 
 
@@ -61,15 +64,15 @@ def is_special(marker: str, vocabulary: Vocabulary) -> bool:
     return any(vocabulary.pieces[token] == spelled for token in vocabulary.special)
 
 
-def _calls_schema(functions: list[Function], form: ToolFormat, forced: bool, several: bool) -> Json:
+def _calls_schema(functions: list[Function], tool_format: ToolFormat, forced: bool, several: bool) -> Json:
     definitions, calls = {}, []
     for index, function in enumerate(functions):
         place = f"#/$defs/{index}"
         arguments = (function.parameters or _NO_ARGUMENTS) if forced or function.strict else {}
         definitions[str(index)] = {"type": "object"} | _rebased(arguments, place)
-        properties = {"name": {"const": function.name}, form.arguments_key: {"$ref": place}}
+        properties = {"name": {"const": function.name}, tool_format.arguments_key: {"$ref": place}}
         calls.append(_NO_ARGUMENTS | {"properties": properties, "required": list(properties)})
-    if form.several != "array":
+    if tool_format.several != "array":
         return {"$defs": definitions, "anyOf": calls}
     count = {"minItems": 1} if several else {"minItems": 1, "maxItems": 1}
     return {"$defs": definitions, "type": "array", "items": {"anyOf": calls}} | count

@@ -22,7 +22,7 @@ class ToolCall(Struct, frozen=True):
     arguments: str  # JSON, as the model wrote it
 
 
-class _Written(Struct):
+class _WrittenCall(Struct):
     name: str
     arguments: Raw = Raw()
     parameters: Raw = Raw()
@@ -44,12 +44,14 @@ class _Written(Struct):
 class CallReader:
     """Splits text into content and calls. A call comes out whole; what proves not to be one is content."""
 
-    def __init__(self, form: ToolFormat, names: Collection[str], request: Request, delivered: str) -> None:
+    def __init__(
+        self, tool_format: ToolFormat, names: Collection[str], request: Request, delivered: str
+    ) -> None:
         """`delivered` is the text of the tokens that the caller already has."""
         from transformers.utils.chat_parsing import ResponseParser  # slow to import
 
-        self._form, self._names, self._request = form, names, request
-        self._parser = ResponseParser(_response_template(form), prefix="")
+        self._format, self._names, self._request = tool_format, names, request
+        self._parser = ResponseParser(_response_template(tool_format), prefix="")
         self._backlog = delivered
         self._delivered = len(delivered)
         self._fed = self._settled = 0  # characters
@@ -86,11 +88,11 @@ class CallReader:
     def _without_cut_marker(self, body: str) -> str:
         """A call counts from its last brace on, even if the reply is cut inside the marker after it."""
         document, brace, tail = body.rpartition("}")
-        return document + brace if self._form.end.startswith(tail.strip()) else body.rstrip()
+        return document + brace if self._format.end.startswith(tail.strip()) else body.rstrip()
 
     def _read(self, document: str) -> list[ToolCall]:
         try:
-            written: Any = msgspec.json.decode(document, type=_Written | list[_Written])
+            written: Any = msgspec.json.decode(document, type=_WrittenCall | list[_WrittenCall])
         except (msgspec.DecodeError, RecursionError):
             return []
         written = written if isinstance(written, list) else [written]
@@ -99,9 +101,9 @@ class CallReader:
         ]
         return [self._number(*call) for call in calls] if len(calls) == len(written) else []
 
-    def _is_call(self, call: _Written) -> bool:
+    def _is_call(self, call: _WrittenCall) -> bool:
         # With no marker to announce a call, a bare name may as well be an answer in JSON.
-        return call.name in self._names and bool(self._form.start or call.arguments or call.parameters)
+        return call.name in self._names and bool(self._format.start or call.arguments or call.parameters)
 
     def _number(self, name: str, arguments: str) -> ToolCall:
         index, self.count = self.count, self.count + 1
@@ -110,21 +112,21 @@ class CallReader:
     def _make_id(self, index: int) -> str:
         number = seeds.derive(self._request.seed, self._request.prompt, index)
         base = len(_ID_CHARACTERS)
-        digits = (_ID_CHARACTERS[number // base**place % base] for place in range(self._form.id_length))
-        return self._form.id_prefix + "".join(digits)
+        digits = (_ID_CHARACTERS[number // base**place % base] for place in range(self._format.id_length))
+        return self._format.id_prefix + "".join(digits)
 
 
 @cache
-def _response_template(form: ToolFormat) -> Any:
+def _response_template(tool_format: ToolFormat) -> Any:
     """The format in the terms of transformers' parser. It keeps every character, markers included."""
     from transformers.utils.chat_parsing.response_templates import load_response_template
 
     verbatim = {"content": "text", "content_args": {"strip": False}, "repeats": True}
     calls = {
-        "open_pattern": "(?P<lead>)(?P<end>)" + form.start_pattern,  # empty, unless captured again
+        "open_pattern": "(?P<lead>)(?P<end>)" + tool_format.start_pattern,  # empty, unless captured again
         "transform": ["{start}", "{lead}", "{content}", "{end}"],
     }
-    if form.end_pattern:
-        calls["close_pattern"] = form.end_pattern
+    if tool_format.end_pattern:
+        calls["close_pattern"] = tool_format.end_pattern
     fields = {"content": verbatim, "calls": verbatim | calls}
     return load_response_template({"start_anchor_pattern": r"\A", "fields": fields})

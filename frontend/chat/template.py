@@ -75,12 +75,12 @@ class ChatTemplate:
 
     def _spell_out_tools(self, messages: list[Json], tools: list[Json]) -> list[Json]:
         """Put tools, calls and results in the text, where a template without tools would drop them."""
-        form = self.tool_format or HERMES
+        tool_format = self.tool_format or HERMES
         for message in messages:
             for call in message.pop("tool_calls", []):
                 function = call["function"]
-                written = _dump({"name": function["name"], form.arguments_key: function["arguments"]})
-                message["content"] += f"\n{form.start}\n{written}\n{form.end}"
+                written = _dump({"name": function["name"], tool_format.arguments_key: function["arguments"]})
+                message["content"] += f"\n{tool_format.start}\n{written}\n{tool_format.end}"
         messages = _results_as_user_turns(messages)
         if tools:
             listing = "\n".join(_dump(tool["function"]) for tool in tools)

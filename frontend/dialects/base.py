@@ -11,8 +11,8 @@ from sameseed.core.errors import RequestError
 from sameseed.frontend.body.fields import Fields
 from sameseed.frontend.body.wire import Json
 from sameseed.frontend.planning.model import ServedModel
-from sameseed.frontend.planning.query import ALIASES, Options, Prompt, Query
-from sameseed.frontend.reply.answer import Answer, Choice, Piece
+from sameseed.frontend.planning.query import ALIASES, Prompt, Query, RequestOptions
+from sameseed.frontend.reply.answer import Answer, Choice, Segment
 
 DONE = b"data: [DONE]\n\n"
 
@@ -28,9 +28,9 @@ class Delivery(Struct, frozen=True):
 class Dialect(ABC):
     """One exchange with a client. An unstreamed reply is `whole`; a stream is `chunk`s, then `closing`."""
 
-    parts: ClassVar[tuple[type[Struct], ...]]  # the types that the body's fields are taken into
+    body_types: ClassVar[tuple[type[Struct], ...]]  # the types that the body's fields are taken into
     aliases: ClassVar[Mapping[str, str]] = ALIASES  # other spellings of those fields
-    nest: ClassVar[str | None] = None  # an object whose fields count as the body's own
+    nested_field: ClassVar[str | None] = None  # an object whose fields count as the body's own
 
     query: Query
     delivery: Delivery
@@ -38,12 +38,13 @@ class Dialect(ABC):
     def __init__(self, fields: Fields, model: ServedModel) -> None:
         self.fields, self.model = fields, model
         self.created = int(time.time())
-        if self.nest:
-            fields.lift(self.nest)
+        if self.nested_field:
+            fields.lift(self.nested_field)
         fields.rename(self.aliases)
         self._read(fields)
         if self.query.options.structured_outputs and not self.query.options.response_format:
-            fields.stands_for("response_format", "structured_outputs")  # the engine blames a grammar on that
+            # The engine's errors name `response_format` for any grammar.
+            fields.record_spelling("response_format", "structured_outputs")
 
     @property
     def model_name(self) -> str:
@@ -57,7 +58,7 @@ class Dialect(ABC):
     def whole(self, answer: Answer) -> Any: ...
 
     @abstractmethod
-    def chunk(self, answer: Answer, choice: Choice, piece: Piece) -> bytes: ...
+    def chunk(self, answer: Answer, choice: Choice, segment: Segment) -> bytes: ...
 
     def closing(self, answer: Answer) -> bytes:
         return DONE
@@ -94,14 +95,14 @@ def as_prompts(given: str | list[Any], field: str) -> list[Prompt]:
     return given
 
 
-def refuse_options(options: Options, *names: str) -> None:
+def refuse_options(options: RequestOptions, *names: str) -> None:
     """Refuse the settings whose results a dialect's replies have no place for."""
-    defaults = Options()
+    defaults = RequestOptions()
     for name in names:
         if getattr(options, name) != getattr(defaults, name):
             raise RequestError(f"{name} is not supported on this route. Use /v1/completions.", name)
 
 
-def flags(choice: Choice) -> Json:
+def reply_flags(choice: Choice) -> Json:
     """What every dialect reports of a finished reply, under the same names."""
     return {"watermarked": choice.watermarked, "reasoning_capped": choice.reasoning_capped}

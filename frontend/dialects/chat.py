@@ -9,22 +9,22 @@ from sameseed.frontend.chat.calls import ToolCall
 from sameseed.frontend.chat.conversation import Conversation, text_of
 from sameseed.frontend.dialects.base import Delivery
 from sameseed.frontend.dialects.openai import OpenAIDialect, Presentation
-from sameseed.frontend.planning.query import Alternatives, Options, Query
-from sameseed.frontend.reply.answer import Choice, Piece
+from sameseed.frontend.planning.query import Query, RequestOptions, TopLogprobs
+from sameseed.frontend.reply.answer import Choice, Segment
 
 
 class ChatLogprobs(Struct, frozen=True):
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: TopLogprobs = 0
 
-    def alternatives(self) -> int | None:
+    def top_count(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         return self.top_logprobs if self.logprobs else None
 
 
 class Chat(OpenAIDialect):
-    parts = (Conversation, ChatLogprobs, Options, Delivery, Presentation)
+    body_types = (Conversation, ChatLogprobs, RequestOptions, Delivery, Presentation)
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -32,7 +32,7 @@ class Chat(OpenAIDialect):
     def _read(self, fields: Fields) -> None:
         super()._read(fields)
         conversation = fields.take(Conversation)
-        options = fields.take(Options, logprobs=fields.take(ChatLogprobs).alternatives())
+        options = fields.take(RequestOptions, logprobs=fields.take(ChatLogprobs).top_count())
         self.query = Query([conversation], options, "messages", allows_empty_reply=self.presentation.echo)
         # As in vLLM, an echo repeats the message that the reply goes on with, if there is one.
         final = conversation.messages[-1]
@@ -41,38 +41,42 @@ class Chat(OpenAIDialect):
         self._echoed = text_of(final.content) if echoes and goes_on else ""
         self._no_text = None if conversation.tools else ""  # so that a message of calls alone adds up to null
 
-    def _choice(self, choice: Choice, piece: Piece) -> Json:
-        text = self._echoed + piece.text if piece.first else piece.text
+    def _choice(self, choice: Choice, segment: Segment) -> Json:
+        text = self._echoed + segment.text if segment.first else segment.text
         written = (
-            {"delta": _delta(text or self._no_text, piece)}
+            {"delta": _delta(text or self._no_text, segment)}
             if self.delivery.stream
-            else {"message": _message(text, piece)}
+            else {"message": _message(text, segment)}
         )
         if self.query.options.logprobs is None:
             return written | {"logprobs": None}
-        return written | {"logprobs": {"content": self.logprobs.for_chat(piece.token_ids, piece.logprobs)}}
+        return written | {
+            "logprobs": {"content": self.logprobs.for_chat(segment.token_ids, segment.logprobs)}
+        }
 
     def _place_prompt_details(self, envelope: Json, written: Json, choice: Choice) -> None:
         if choice.index == 0:
             envelope |= self._prompt_details(choice, self.query.options.prompt_logprobs is not None)
 
 
-def _message(text: str, piece: Piece) -> Json:
-    message: Json = {"role": "assistant", "content": text, "refusal": None} | _reasoning(piece)
-    if piece.calls:
-        message |= {"content": text or None, "tool_calls": [_call(call) for call in piece.calls]}
+def _message(text: str, segment: Segment) -> Json:
+    message: Json = {"role": "assistant", "content": text, "refusal": None} | _reasoning(segment)
+    if segment.calls:
+        message |= {"content": text or None, "tool_calls": [_call(call) for call in segment.calls]}
     return message
 
 
-def _delta(text: str | None, piece: Piece) -> Json:
-    delta: Json = {"role": "assistant", "content": text} if piece.first else {"content": text}
-    if piece.calls:
-        delta["tool_calls"] = [{"index": call.index} | _call(call) for call in piece.calls]
-    return delta | _reasoning(piece)
+def _delta(text: str | None, segment: Segment) -> Json:
+    delta: Json = {"role": "assistant", "content": text} if segment.first else {"content": text}
+    if segment.calls:
+        delta["tool_calls"] = [{"index": call.index} | _call(call) for call in segment.calls]
+    return delta | _reasoning(segment)
 
 
-def _reasoning(piece: Piece) -> Json:
-    return {"reasoning": piece.reasoning, "reasoning_content": piece.reasoning} if piece.reasoning else {}
+def _reasoning(segment: Segment) -> Json:
+    return (
+        {"reasoning": segment.reasoning, "reasoning_content": segment.reasoning} if segment.reasoning else {}
+    )
 
 
 def _call(call: ToolCall) -> Json:

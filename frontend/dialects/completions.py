@@ -9,8 +9,8 @@ from sameseed.frontend.body.wire import Json
 from sameseed.frontend.dialects.base import Delivery, as_prompts
 from sameseed.frontend.dialects.logprobs import Offsets
 from sameseed.frontend.dialects.openai import OpenAIDialect, Presentation
-from sameseed.frontend.planning.query import Count, Options, Query, TokenIds
-from sameseed.frontend.reply.answer import Choice, Piece
+from sameseed.frontend.planning.query import Count, Query, RequestOptions, TokenIds
+from sameseed.frontend.reply.answer import Choice, Segment
 
 
 class Prompts(Struct, frozen=True):
@@ -18,39 +18,39 @@ class Prompts(Struct, frozen=True):
 
 
 class Completions(OpenAIDialect):
-    parts = (Prompts, Options, Delivery, Presentation)
+    body_types = (Prompts, RequestOptions, Delivery, Presentation)
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
     def _read(self, fields: Fields) -> None:
         super()._read(fields)
         prompts = as_prompts(fields.take(Prompts).prompt, "prompt")
-        options = fields.take(Options, max_tokens=16)
+        options = fields.take(RequestOptions, max_tokens=16)
         self._lists_prompt_logprobs = options.prompt_logprobs is not None
         if self.presentation.echo and options.prompt_logprobs is None and not options.completion_token_ids:
             options = replace(options, prompt_logprobs=options.logprobs)
         self.query = Query(prompts, options, allows_empty_reply=self.presentation.echo)
         self._offsets: dict[int, Offsets] = {}
 
-    def _choice(self, choice: Choice, piece: Piece) -> Json:
-        echo = self._echo(choice) if self.presentation.echo and piece.first else None
+    def _choice(self, choice: Choice, segment: Segment) -> Json:
+        echo = self._echo(choice) if self.presentation.echo and segment.first else None
         wanted = self.query.options.logprobs is not None
         return {
-            "text": (echo or "") + piece.text,
-            "logprobs": self._logprobs(choice, piece, echo) if wanted else None,
+            "text": (echo or "") + segment.text,
+            "logprobs": self._logprobs(choice, segment, echo) if wanted else None,
         }
 
     def _place_prompt_details(self, envelope: Json, written: Json, choice: Choice) -> None:
         written |= self._prompt_details(choice, self._lists_prompt_logprobs)
 
-    def _logprobs(self, choice: Choice, piece: Piece, echo: str | None) -> Json:
+    def _logprobs(self, choice: Choice, segment: Segment, echo: str | None) -> Json:
         request = choice.request
         pieces = self.model.vocabulary.visible(request.skip_special_tokens)
-        if piece.first:
+        if segment.first:
             self._offsets[choice.index] = Offsets(pieces, len(echo or ""))
             self._offsets[choice.index].advance(request.reply)
-        tokens, offsets = piece.token_ids, self._offsets[choice.index].advance(piece.token_ids)
-        logprobs: list[Logprob | None] = [*piece.logprobs]
+        tokens, offsets = segment.token_ids, self._offsets[choice.index].advance(segment.token_ids)
+        logprobs: list[Logprob | None] = [*segment.logprobs]
         if echo is not None and not request.reply:
             tokens = [*request.prompt, *tokens]
             logprobs = [None, *choice.prompt_logprobs, *logprobs]

@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from sameseed.frontend.body.fields import Fields
 from sameseed.frontend.body.wire import Json, event
-from sameseed.frontend.dialects.base import DONE, Dialect, flags
+from sameseed.frontend.dialects.base import DONE, Dialect, reply_flags
 from sameseed.frontend.dialects.logprobs import LogprobWriter
-from sameseed.frontend.reply.answer import Answer, Choice, Piece, Usage
+from sameseed.frontend.reply.answer import Answer, Choice, Segment, Usage
 
 
 class StreamOptions(Struct, frozen=True, forbid_unknown_fields=True):
@@ -35,19 +35,19 @@ class OpenAIDialect(Dialect):
         self.logprobs = LogprobWriter(self.model.vocabulary, self.presentation.return_tokens_as_token_ids)
 
     @abstractmethod
-    def _choice(self, choice: Choice, piece: Piece) -> Json:
-        """The fields that hold a piece's text and its logprobs."""
+    def _choice(self, choice: Choice, segment: Segment) -> Json:
+        """The fields that hold a segment's text and its logprobs."""
 
     @abstractmethod
     def _place_prompt_details(self, envelope: Json, written: Json, choice: Choice) -> None:
         """Put `_prompt_details` where this route's clients look for them."""
 
     def whole(self, answer: Answer) -> Json:
-        pieces = [(choice, choice.whole()) for choice in answer.choices]
-        return self._envelope(answer, self.whole_object, pieces) | {"usage": _usage(answer.usage())}
+        segments = [(choice, choice.whole()) for choice in answer.choices]
+        return self._envelope(answer, self.whole_object, segments) | {"usage": _usage(answer.usage())}
 
-    def chunk(self, answer: Answer, choice: Choice, piece: Piece) -> bytes:
-        envelope = self._envelope(answer, self.chunk_object, [(choice, piece)])
+    def chunk(self, answer: Answer, choice: Choice, segment: Segment) -> bytes:
+        envelope = self._envelope(answer, self.chunk_object, [(choice, segment)])
         if self.presentation.stream_options.continuous_usage_stats:
             envelope["usage"] = _usage(answer.usage())
         return event(envelope)
@@ -57,7 +57,7 @@ class OpenAIDialect(Dialect):
             return DONE
         return event(self._envelope(answer, self.chunk_object, []) | {"usage": _usage(answer.usage())}) + DONE
 
-    def _envelope(self, answer: Answer, kind: str, pieces: list[tuple[Choice, Piece]]) -> Json:
+    def _envelope(self, answer: Answer, kind: str, segments: list[tuple[Choice, Segment]]) -> Json:
         envelope: Json = {
             "id": f"{self.id_prefix}-{answer.id}",
             "object": kind,
@@ -66,21 +66,20 @@ class OpenAIDialect(Dialect):
             "system_fingerprint": answer.fingerprint,
             "choices": [],
         }
-        for choice, piece in pieces:
-            written = {"index": choice.index} | self._choice(choice, piece) | self._status(choice, piece)
+        for choice, segment in segments:
+            written = {"index": choice.index} | self._choice(choice, segment) | self._status(choice, segment)
             envelope["choices"].append(written)
-            if piece.first:
+            if segment.first:
                 self._place_prompt_details(envelope, written, choice)
         return envelope
 
-    def _status(self, choice: Choice, piece: Piece) -> Json:
+    def _status(self, choice: Choice, segment: Segment) -> Json:
         status: Json = {"finish_reason": None, "seed": choice.request.seed}
-        if piece.last:
-            status |= {"finish_reason": choice.finish_reason, "stop_reason": choice.stop_reason} | flags(
-                choice
-            )
+        if segment.last:
+            status |= {"finish_reason": choice.finish_reason, "stop_reason": choice.stop_reason}
+            status |= reply_flags(choice)
         if self.query.options.return_token_ids:
-            status["token_ids"] = piece.token_ids
+            status["token_ids"] = segment.token_ids
         return status
 
     def _prompt_details(self, choice: Choice, with_logprobs: bool) -> Json:

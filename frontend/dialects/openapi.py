@@ -17,19 +17,19 @@ class Operation(NamedTuple):
     method: str
     path: str
     summary: str
-    parts: Sequence[type[Struct]] = ()
+    body_types: Sequence[type[Struct]] = ()
     aliases: Mapping[str, str] = {}
-    nest: str | None = None
+    nested_field: str | None = None
 
     @classmethod
     def generating(cls, path: str, summary: str, dialect: type[Dialect]) -> "Operation":
-        return cls("POST", path, summary, dialect.parts, dialect.aliases, dialect.nest)
+        return cls("POST", path, summary, dialect.body_types, dialect.aliases, dialect.nested_field)
 
 
 def describe(operations: Iterable[Operation]) -> Json:
     operations = list(operations)
-    parts = list(dict.fromkeys(part for operation in operations for part in operation.parts))
-    schemas = msgspec.json.schema_components(parts, ref_template=_REFERENCE)[1]
+    body_types = list(dict.fromkeys(each for operation in operations for each in operation.body_types))
+    schemas = msgspec.json.schema_components(body_types, ref_template=_REFERENCE)[1]
     return {
         "openapi": "3.1.0",
         "info": {"title": "sameseed", "version": version("sameseed")},
@@ -47,18 +47,18 @@ def _operation(operation: Operation, schemas: Json) -> Json:
         described["parameters"] = [
             {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
         ]
-    if operation.parts:
-        body = _body(operation, [schemas[part.__name__] for part in operation.parts])
+    if operation.body_types:
+        body = _body(operation, [schemas[body_type.__name__] for body_type in operation.body_types])
         described["requestBody"] = {"required": True, "content": {"application/json": {"schema": body}}}
     return described
 
 
 def _body(operation: Operation, parts: list[Json]) -> Json:
-    """A field goes to the first part that has it, and only the first part is always needed."""
+    """Merge the body types' schemas. The first to declare a field wins, and only the first requires any."""
     properties: Json = {}
     for part in parts:
         properties |= {name: schema for name, schema in part["properties"].items() if name not in properties}
     properties |= {alias: properties[name] for alias, name in operation.aliases.items() if name in properties}
-    if operation.nest:
-        properties[operation.nest] = {"type": "object", "description": "Any of the other fields"}
+    if operation.nested_field:
+        properties[operation.nested_field] = {"type": "object", "description": "Any of the other fields"}
     return {"type": "object", "properties": properties, "required": parts[0]["required"]}

@@ -9,12 +9,12 @@ from sameseed.frontend.body.fields import Fields
 from sameseed.frontend.body.wire import Json, event
 from sameseed.frontend.chat.calls import ToolCall
 from sameseed.frontend.chat.conversation import Conversation
-from sameseed.frontend.dialects.base import Delivery, Dialect, flags, refuse_options
+from sameseed.frontend.dialects.base import Delivery, Dialect, refuse_options, reply_flags
 from sameseed.frontend.dialects.logprobs import LogprobWriter
 from sameseed.frontend.dialects.openai import StreamOptions
 from sameseed.frontend.dialects.responses_input import ResponsesBody
-from sameseed.frontend.planning.query import ALIASES, Options, Query
-from sameseed.frontend.reply.answer import Answer, Choice, Piece, Usage
+from sameseed.frontend.planning.query import ALIASES, Query, RequestOptions
+from sameseed.frontend.reply.answer import Answer, Choice, Segment, Usage
 
 # The names of chat completions for what this route calls input, reasoning, text and include.
 _CHAT_NAMES = ("messages", "reasoning_effort", "response_format", "logprobs")
@@ -28,7 +28,7 @@ class Streaming(Struct, frozen=True):
 class Responses(Dialect):
     """The output is the reasoning, then the message, then the calls. A stream writes them in that order."""
 
-    parts = (ResponsesBody, Conversation, Options, Delivery, Streaming)
+    body_types = (ResponsesBody, Conversation, RequestOptions, Delivery, Streaming)
     aliases = ALIASES | {"max_output_tokens": "max_tokens"}
 
     def _read(self, fields: Fields) -> None:
@@ -40,15 +40,15 @@ class Responses(Dialect):
             raise RequestError("continuous_usage_stats is not supported on this route.", "stream_options")
         self._body = body = fields.take(ResponsesBody)
         self._conversation = fields.take(Conversation, **body.conversation_fields())
-        options = fields.take(Options, **body.option_fields())
+        options = fields.take(RequestOptions, **body.option_fields())
         refuse_options(options, "n", "prompt_logprobs")
-        fields.stands_for("response_format", "text.format")
-        fields.stands_for("reasoning_effort", "reasoning.effort")
+        fields.record_spelling("response_format", "text.format")
+        fields.record_spelling("reasoning_effort", "reasoning.effort")
         self.query = Query([self._conversation], options, "input")
         self._writer = LogprobWriter(self.model.vocabulary)
         self._sequence = itertools.count()
         self._opened: list[str] = []  # the kinds of item that the stream has begun
-        self._unsent: list[Piece] = []
+        self._unsent: list[Segment] = []
         self._has_called = False
 
     def whole(self, answer: Answer) -> Json:
@@ -57,7 +57,7 @@ class Responses(Dialect):
         items = [self._item(answer, kind, whole) for kind in _kinds(whole)]
         response = (
             self._response(answer)
-            | flags(choice)
+            | reply_flags(choice)
             | {
                 "status": "incomplete" if cut else "completed",
                 "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
@@ -69,18 +69,18 @@ class Responses(Dialect):
             response |= {"token_ids": whole.token_ids, "prompt_token_ids": choice.request.prompt}
         return response
 
-    def chunk(self, answer: Answer, choice: Choice, piece: Piece) -> bytes:
+    def chunk(self, answer: Answer, choice: Choice, segment: Segment) -> bytes:
         events = []
-        if piece.first:
+        if segment.first:
             response = self._response(answer)
             events += [
                 self._event(name, response=response) for name in ("response.created", "response.in_progress")
             ]
         # Text may follow a call, and the message must be over before the first call's item begins.
-        self._unsent.append(piece)
-        self._has_called |= bool(piece.calls)
-        if piece.last or (not self._has_called and (piece.text or piece.reasoning)):
-            events += self._deltas(answer, Piece.join(self._unsent))
+        self._unsent.append(segment)
+        self._has_called |= bool(segment.calls)
+        if segment.last or (not self._has_called and (segment.text or segment.reasoning)):
+            events += self._deltas(answer, Segment.join(self._unsent))
             self._unsent = []
         return b"".join(events)
 
@@ -91,15 +91,15 @@ class Responses(Dialect):
             events += self._call_events(call, index)
         return b"".join([*events, self._event(f"response.{response['status']}", response=response)])
 
-    def _deltas(self, answer: Answer, piece: Piece) -> list[bytes]:
+    def _deltas(self, answer: Answer, segment: Segment) -> list[bytes]:
         events = []
-        for kind, text in (("reasoning", piece.reasoning), ("message", piece.text)):
+        for kind, text in (("reasoning", segment.reasoning), ("message", segment.text)):
             if text:
                 events += self._open(answer, kind)
-                details: Json = {"logprobs": self._logprobs(piece)} if kind == "message" else {}
-                is_final = not piece.calls and (kind == "message" or not piece.text)
+                details: Json = {"logprobs": self._logprobs(segment)} if kind == "message" else {}
+                is_final = not segment.calls and (kind == "message" or not segment.text)
                 if is_final and self.query.options.return_token_ids:
-                    details["token_ids"] = piece.token_ids
+                    details["token_ids"] = segment.token_ids
                 events.append(
                     self._event(f"{_TEXT_EVENTS[kind]}.delta", delta=text, **self._place(answer), **details)
                 )
@@ -110,7 +110,7 @@ class Responses(Dialect):
             return []
         events = self._close(answer)
         self._opened.append(kind)
-        item, place = self._item(answer, kind, Piece()), self._place(answer)
+        item, place = self._item(answer, kind, Segment()), self._place(answer)
         begun = item | {"status": "in_progress", "content": []}
         events.append(
             self._event("response.output_item.added", output_index=place["output_index"], item=begun)
@@ -156,7 +156,7 @@ class Responses(Dialect):
             "content_index": 0,
         }
 
-    def _item(self, answer: Answer, kind: str, whole: Piece) -> Json:
+    def _item(self, answer: Answer, kind: str, whole: Segment) -> Json:
         item = {"type": kind, "id": _item_id(answer, kind), "status": "completed"}
         if kind == "reasoning":
             return item | {"summary": [], "content": [{"type": "reasoning_text", "text": whole.reasoning}]}
@@ -169,8 +169,8 @@ class Responses(Dialect):
         status = "incomplete" if answer.choices[0].finish_reason == "length" else "completed"
         return item | {"role": "assistant", "status": status, "content": [part]}
 
-    def _logprobs(self, piece: Piece) -> list[Json]:
-        return self._writer.for_chat(piece.token_ids, piece.logprobs) if piece.logprobs else []
+    def _logprobs(self, segment: Segment) -> list[Json]:
+        return self._writer.for_chat(segment.token_ids, segment.logprobs) if segment.logprobs else []
 
     def _response(self, answer: Answer) -> Json:
         body, request = self._body, answer.choices[0].request
@@ -200,7 +200,7 @@ class Responses(Dialect):
         }
 
 
-def _kinds(whole: Piece) -> list[str]:
+def _kinds(whole: Segment) -> list[str]:
     """The text items of a finished reply. One that says nothing at all is an empty message."""
     has_message = bool(whole.text) or not (whole.reasoning or whole.calls)
     return ["reasoning"] * bool(whole.reasoning) + ["message"] * has_message

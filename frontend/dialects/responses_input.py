@@ -19,7 +19,7 @@ from sameseed.frontend.chat.conversation import (
     ToolName,
     text_of,
 )
-from sameseed.frontend.planning.query import Alternatives, NamedSchema, ResponseFormat
+from sameseed.frontend.planning.query import NamedSchema, ResponseFormat, TopLogprobs
 
 
 class Item(Struct, frozen=True):
@@ -71,7 +71,7 @@ class ResponsesBody(Struct, frozen=True):
     reasoning: ReasoningOptions = ReasoningOptions()
     # Reasoning comes back in the clear, and is accepted so: there is nothing to encrypt.
     include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = []
-    top_logprobs: Alternatives = 0
+    top_logprobs: TopLogprobs = 0
     truncation: Literal["disabled"] = "disabled"
     metadata: dict[str, Any] = {}
 

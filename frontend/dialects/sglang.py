@@ -10,20 +10,20 @@ from sameseed.core.errors import RequestError
 from sameseed.core.messages import Logprob
 from sameseed.frontend.body.fields import Fields
 from sameseed.frontend.body.wire import Json, event
-from sameseed.frontend.dialects.base import Delivery, Dialect, as_prompts, flags, refuse_options
+from sameseed.frontend.dialects.base import Delivery, Dialect, as_prompts, refuse_options, reply_flags
 from sameseed.frontend.dialects.logprobs import LogprobWriter, finite
 from sameseed.frontend.planning.model import ServedModel
 from sameseed.frontend.planning.query import (
     ALIASES,
-    Alternatives,
     Count,
     CountOrOff,
-    Options,
     Query,
+    RequestOptions,
     StructuredOutputs,
     TokenIds,
+    TopLogprobs,
 )
-from sameseed.frontend.reply.answer import Answer, Choice, Piece
+from sameseed.frontend.reply.answer import Answer, Choice, Segment
 
 _ALIASES = ALIASES | {
     "max_new_tokens": "max_tokens",
@@ -39,7 +39,7 @@ class SGLangBody(Struct, frozen=True):
     rid: str | None = None
     return_logprob: bool = False
     logprob_start_len: CountOrOff = -1
-    top_logprobs_num: Alternatives = 0
+    top_logprobs_num: TopLogprobs = 0
     return_text_in_logprobs: bool = False
     json_schema: str | dict[str, Any] | None = None
     regex: str | None = None
@@ -47,9 +47,9 @@ class SGLangBody(Struct, frozen=True):
 
 
 class SGLang(Dialect):
-    parts = (SGLangBody, Options, Delivery)
+    body_types = (SGLangBody, RequestOptions, Delivery)
     aliases = _ALIASES
-    nest = "sampling_params"
+    nested_field = "sampling_params"
 
     def _read(self, fields: Fields) -> None:
         self._take_delivery(fields)
@@ -58,7 +58,9 @@ class SGLang(Dialect):
         if given is None or (body.text is not None and body.input_ids is not None):
             raise RequestError("Give either text or input_ids.", "text")
         prompts = as_prompts(given, field)
-        options = _with_logprobs(_with_constraint(fields.take(Options, max_tokens=128), body, fields), body)
+        options = _with_logprobs(
+            _with_constraint(fields.take(RequestOptions, max_tokens=128), body, fields), body
+        )
         self.query = Query(prompts, options, field, allows_empty_reply=True)
         self._is_batch = prompts is given or options.n > 1
         self._names = LogprobWriter(self.model.vocabulary)
@@ -67,7 +69,7 @@ class SGLang(Dialect):
         results = [self._result(answer, choice) for choice in answer.choices]
         return results if self._is_batch else results[0]
 
-    def chunk(self, answer: Answer, choice: Choice, piece: Piece) -> bytes:
+    def chunk(self, answer: Answer, choice: Choice, segment: Segment) -> bytes:
         return event(self._result(answer, choice) | ({"index": choice.index} if self._is_batch else {}))
 
     def _result(self, answer: Answer, choice: Choice) -> Json:
@@ -84,7 +86,11 @@ class SGLang(Dialect):
         if self._body.return_logprob:
             meta |= self._logprobs("input", *self._prompt_logprobs(choice))
             meta |= self._logprobs("output", so_far.token_ids, so_far.logprobs)
-        result = {"text": so_far.text, "output_ids": so_far.token_ids, "meta_info": meta | flags(choice)}
+        result = {
+            "text": so_far.text,
+            "output_ids": so_far.token_ids,
+            "meta_info": meta | reply_flags(choice),
+        }
         return result | ({"prompt_token_ids": request.prompt} if self.query.options.return_token_ids else {})
 
     def _prompt_logprobs(self, choice: Choice) -> tuple[Sequence[int], list[Logprob | None]]:
@@ -119,18 +125,18 @@ def model_info(model: ServedModel) -> Json:
     }
 
 
-def _with_constraint(options: Options, body: SGLangBody, fields: Fields) -> Options:
+def _with_constraint(options: RequestOptions, body: SGLangBody, fields: Fields) -> RequestOptions:
     given = [name for name in ("json_schema", "regex", "ebnf") if getattr(body, name) is not None]
     if not given:
         return options
     if len(given) > 1 or options.structured_outputs:
         raise RequestError("Give only one of json_schema, regex, ebnf and structured_outputs.", given[0])
-    fields.stands_for("structured_outputs", given[0])
+    fields.record_spelling("structured_outputs", given[0])
     constraint = StructuredOutputs(json=body.json_schema, regex=body.regex, grammar=body.ebnf)
     return replace(options, structured_outputs=constraint)
 
 
-def _with_logprobs(options: Options, body: SGLangBody) -> Options:
+def _with_logprobs(options: RequestOptions, body: SGLangBody) -> RequestOptions:
     refuse_options(options, "logprobs", "prompt_logprobs")
     if body.return_logprob:
         of_prompt = body.top_logprobs_num if body.logprob_start_len >= 0 else None
@@ -140,7 +146,7 @@ def _with_logprobs(options: Options, body: SGLangBody) -> Options:
     return options
 
 
-def _finish_reason(choice: Choice, so_far: Piece) -> Json | None:
+def _finish_reason(choice: Choice, so_far: Segment) -> Json | None:
     if choice.finish is None:
         return None
     if choice.finish.reason == "length":

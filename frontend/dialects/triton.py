@@ -8,12 +8,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sameseed.core.errors import RequestError
-from sameseed.frontend.body.fields import TABLE, Fields
+from sameseed.frontend.body.fields import OTHER_FIELDS, Fields
 from sameseed.frontend.body.wire import Json, event, excerpt
-from sameseed.frontend.dialects.base import Delivery, Dialect, flags, refuse_options
+from sameseed.frontend.dialects.base import Delivery, Dialect, refuse_options, reply_flags
 from sameseed.frontend.planning.model import ServedModel
-from sameseed.frontend.planning.query import ALIASES, Options, Query, StructuredOutputs
-from sameseed.frontend.reply.answer import Answer, Choice, Piece
+from sameseed.frontend.planning.query import ALIASES, Query, RequestOptions, StructuredOutputs
+from sameseed.frontend.reply.answer import Answer, Choice, Segment
 
 MODEL_VERSION = "1"
 
@@ -39,14 +39,14 @@ class TritonBody(Struct, frozen=True):
     guided_decoding_guide: str = ""
 
 
-_NAMES = (*_ALIASES, *Options.__struct_fields__, *TritonBody.__struct_fields__, *TABLE)
+_NAMES = (*_ALIASES, *RequestOptions.__struct_fields__, *TritonBody.__struct_fields__, *OTHER_FIELDS)
 _SPELLINGS = _ALIASES | {f"sampling_param_{name}": _ALIASES.get(name, name) for name in _NAMES}
 
 
 class Triton(Dialect):
-    parts = (TritonBody, Options, Delivery)
+    body_types = (TritonBody, RequestOptions, Delivery)
     aliases = _SPELLINGS
-    nest = "parameters"
+    nested_field = "parameters"
 
     def __init__(self, fields: Fields, model: ServedModel, name: str, stream: bool) -> None:
         self._name, self._is_stream_route = name, stream
@@ -61,7 +61,7 @@ class Triton(Dialect):
         self.delivery = replace(delivery, stream=self._is_stream_route)
         self._body = fields.take(TritonBody)
         # One default seed makes generate and generate_stream agree.
-        options = fields.take(Options, seed=0)
+        options = fields.take(RequestOptions, seed=0)
         refuse_options(options, "n", "logprobs", "prompt_logprobs")
         self.query = Query([self._body.text_input], self._with_guide(self._with_end(options)), "text_input")
 
@@ -71,45 +71,49 @@ class Triton(Dialect):
             excluded = self.model.settings.exclude_input_in_output
         return self._result(answer, choice, choice.whole(), "" if excluded else self._echo(choice))
 
-    def chunk(self, answer: Answer, choice: Choice, piece: Piece) -> bytes:
-        if self._in_one_event and not piece.last:
+    def chunk(self, answer: Answer, choice: Choice, segment: Segment) -> bytes:
+        if self._in_one_event and not segment.last:
             return b""
         cumulative = self._in_one_event or self._body.accumulate_tokens
-        return event(self._result(answer, choice, choice.whole() if cumulative else piece))
+        return event(self._result(answer, choice, choice.whole() if cumulative else segment))
 
     def closing(self, answer: Answer) -> bytes:
         return b""
 
-    def _result(self, answer: Answer, choice: Choice, piece: Piece, echo: str = "") -> Json:
+    def _result(self, answer: Answer, choice: Choice, segment: Segment, echo: str = "") -> Json:
         body = self._body
         result: Json = {} if body.id is None else {"id": body.id}
-        result |= {"model_name": self._name, "model_version": MODEL_VERSION, "text_output": echo + piece.text}
-        if piece.first:
+        result |= {
+            "model_name": self._name,
+            "model_version": MODEL_VERSION,
+            "text_output": echo + segment.text,
+        }
+        if segment.first:
             result |= {"seed": choice.request.seed, "system_fingerprint": answer.fingerprint}
         if self.query.options.return_token_ids:
-            result["token_ids"] = piece.token_ids
-            result |= {"prompt_token_ids": choice.request.prompt} if piece.first else {}
-        if piece.last:
-            result |= flags(choice)
+            result["token_ids"] = segment.token_ids
+            result |= {"prompt_token_ids": choice.request.prompt} if segment.first else {}
+        if segment.last:
+            result |= reply_flags(choice)
             result |= {"finish_reason": choice.finish_reason} if body.return_finish_reason else {}
             result |= {"stop_reason": choice.stop_reason} if body.return_stop_reason else {}
         return result
 
-    def _with_end(self, options: Options) -> Options:
+    def _with_end(self, options: RequestOptions) -> RequestOptions:
         if (end := self._body.end_id) is None or end in self.model.vocabulary.end_tokens:
             return options
         if 0 <= end < self.model.vocabulary.size:
             return replace(options, stop_token_ids=[*options.stop_token_ids, end])
         return replace(options, ignore_eos=True)  # how Triton's users ask for no end token
 
-    def _with_guide(self, options: Options) -> Options:
+    def _with_guide(self, options: RequestOptions) -> RequestOptions:
         kind, guide = self._body.guided_decoding_guide_type, self._body.guided_decoding_guide
         if not kind and not guide:
             return options
         if not kind or options.structured_outputs or (kind == "json" and guide):
             message = "guided_decoding_guide needs a type that takes a guide, and no other format."
             raise RequestError(message, "guided_decoding_guide")
-        self.fields.stands_for("structured_outputs", "guided_decoding_guide")
+        self.fields.record_spelling("structured_outputs", "guided_decoding_guide")
         constraint = {
             "json": StructuredOutputs(json_object=True),
             "json_schema": StructuredOutputs(json=guide),

@@ -15,7 +15,7 @@ from sameseed.frontend.grammar.grammar_trial import survives
 # One space, or a new line and its indentation. With no bound, a model can write whitespace for ever.
 WHITESPACE = r"\x20|\x0A[\x20\x09]{0,32}"
 # By default llguidance allows one tokenization of fixed text, so a ban on one of its tokens would leave none.
-OPTIONS = '%llguidance {"no_forcing": true}'
+LLGUIDANCE_OPTIONS = '%llguidance {"no_forcing": true}'
 MAX_GBNF_LENGTH = 64 << 10  # the converter's time grows with the square of this
 SAFE_LENGTH = 4 << 10  # a grammar this short cannot nest deeply enough to need a trial
 
@@ -92,7 +92,7 @@ def literal(text: str, vocabulary: Vocabulary) -> str:
 def _checked(lark: str, param: str, *, own_text: bool = False) -> str:
     from llguidance import LLMatcher
 
-    grammar = LLMatcher.grammar_from_lark(f"{lark}\n{OPTIONS}\n")
+    grammar = LLMatcher.grammar_from_lark(f"{lark}\n{LLGUIDANCE_OPTIONS}\n")
     if len(lark) > SAFE_LENGTH and not survives(grammar):
         raise RequestError(f"{param} cannot be used: it is too deep or too complex to compile", param)
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)

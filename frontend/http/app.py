@@ -15,13 +15,14 @@ from sameseed.frontend.body.wire import excerpt
 from sameseed.frontend.dialects.openapi import describe
 from sameseed.frontend.http.gate import Gate
 from sameseed.frontend.http.routes import all_routes, constant
+from sameseed.frontend.planning.model import ServedModel
 from sameseed.frontend.service.backend import Backend
 from sameseed.frontend.service.service import Service
 
 
 def build_web_app(settings: Settings, checkpoint: Checkpoint, backend: Backend) -> Starlette:
     """Loads the tokenizer. Raises `SetupError` for a setting that cannot work with this model."""
-    table = all_routes(Service(settings, checkpoint, backend))
+    table = all_routes(Service(ServedModel(settings, checkpoint), backend))
     routes = [
         # A model's name may hold slashes.
         Route(operation.path.replace("{name}", "{name:path}"), endpoint, methods=[operation.method])

@@ -41,17 +41,17 @@ class Gate:
             return
         scope["sameseed.request_id"] = request_id = new_request_id()
         path, started = scope["path"].removeprefix(scope.get("root_path", "")), time.monotonic()
-        reply = _Reply(send, request_id)
+        response = _ResponseSender(send, request_id)
         try:
             if path not in HEALTH_PATHS:
                 self._check_key(Headers(scope=scope))
-            await self._app(scope, receive, reply.send)
+            await self._app(scope, receive, response.send)
         except Exception as error:
-            await reply.fail(as_request_error(error, request_id), scope, receive, path)
+            await response.fail(as_request_error(error, request_id), scope, receive, path)
         finally:
             if path not in HEALTH_PATHS:
                 seconds, where = time.monotonic() - started, wire.excerpt(f"{scope['method']} {path}")
-                logger.info("request %s %s: %d in %.3f s", request_id, where, reply.outcome, seconds)
+                logger.info("request %s %s: %d in %.3f s", request_id, where, response.outcome, seconds)
 
     def _check_key(self, headers: Headers) -> None:
         scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -61,7 +61,7 @@ class Gate:
             raise RequestError(message, status=HTTPStatus.UNAUTHORIZED, code="invalid_api_key")
 
 
-class _Reply:
+class _ResponseSender:
     """Watches what is sent, to know how a failure can still be told."""
 
     def __init__(self, send: Send, request_id: str) -> None:

@@ -11,12 +11,12 @@ from sameseed.frontend.chat.call_grammar import call_grammar
 from sameseed.frontend.chat.conversation import Conversation
 from sameseed.frontend.chat.formats import ToolFormat
 from sameseed.frontend.grammar import grammar
-from sameseed.frontend.planning.query import Options, ResponseFormat, StructuredOutputs
+from sameseed.frontend.planning.query import RequestOptions, ResponseFormat, StructuredOutputs
 
 _ANY_OBJECT = {"type": "object"}
 
 
-def format_grammar(options: Options) -> str | None:
+def format_grammar(options: RequestOptions) -> str | None:
     """The grammar of a reply that calls no tools."""
     kind, value, field = _wanted(options)
     match kind:
@@ -32,17 +32,17 @@ def format_grammar(options: Options) -> str | None:
 
 
 def tool_grammar(
-    options: Options, conversation: Conversation, form: ToolFormat, vocabulary: Vocabulary
+    options: RequestOptions, conversation: Conversation, tool_format: ToolFormat, vocabulary: Vocabulary
 ) -> str | None:
     """The grammar of a reply that is a call, or else fits the format."""
     kind, value, field = _wanted(options)
     if kind not in (None, "json"):
         raise RequestError(f"With tools, {field} must be a JSON format.", field)
     format_grammar(options)  # so that a bad format is not blamed on the tools
-    return call_grammar(conversation, form, value, vocabulary)
+    return call_grammar(conversation, tool_format, value, vocabulary)
 
 
-def _wanted(options: Options) -> tuple[str | None, Any, str]:
+def _wanted(options: RequestOptions) -> tuple[str | None, Any, str]:
     """The kind of constraint, its value, and the field that asked for it."""
     schema = _schema_of(options.response_format)
     if options.structured_outputs is None:

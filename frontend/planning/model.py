@@ -20,7 +20,7 @@ from sameseed.core.watermark import read_keys
 from sameseed.frontend.bias import BiasCombiner
 from sameseed.frontend.body.wire import excerpt
 from sameseed.frontend.chat.template import ChatTemplate
-from sameseed.frontend.planning.query import Options
+from sameseed.frontend.planning.query import RequestOptions
 
 logger = logging.getLogger(__name__)
 
@@ -62,17 +62,17 @@ class ServedModel:
                 f"{field} has the id {highest}, outside the vocabulary of {size} tokens.", field
             )
 
-    def sampling(self, options: Options) -> Sampling:
+    def sampling(self, options: RequestOptions) -> Sampling:
         values = self._defaults | {
             name: value
             for name in Sampling.__struct_fields__
             if (value := getattr(options, name)) is not None
         }
         values["top_k"] = max(values.get("top_k", 0), 0)
-        values["watermarking"] = self._marks(options.watermarking, values.get("temperature", 1))
+        values["watermarking"] = self._uses_watermark(options.watermarking, values.get("temperature", 1))
         return Sampling(**values)
 
-    def _marks(self, wanted: bool | None, temperature: float) -> bool:
+    def _uses_watermark(self, wanted: bool | None, temperature: float) -> bool:
         if wanted and not self._has_key:
             raise RequestError("watermarking needs a server with a watermark_key_file.", "watermarking")
         if wanted is False and self.settings.watermark_enforce:
@@ -88,7 +88,7 @@ def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
     config = checkpoint.generation_config
     given = {name: config[name] for name in _MODEL_DEFAULTS if config.get(name) is not None}
     try:
-        checked = msgspec.convert(given, Options)
+        checked = msgspec.convert(given, RequestOptions)
     except msgspec.ValidationError as error:
         raise SetupError(f"generation_config.json of {checkpoint.name}: {error}") from None
     return {name: getattr(checked, name) for name in given}

@@ -14,11 +14,11 @@ from sameseed.frontend.chat.formats import HERMES, ToolFormat
 from sameseed.frontend.planning.constraint import format_grammar, tool_grammar
 from sameseed.frontend.planning.model import ServedModel
 from sameseed.frontend.planning.prompts import PromptEncoder
-from sameseed.frontend.planning.query import Options, Query
+from sameseed.frontend.planning.query import Query, RequestOptions
 
 
 @dataclass(frozen=True)
-class Plan:
+class RequestPlan:
     request_id: str
     query: Query
     requests: list[Request]  # the first prompt's choices, then the second's, and so on
@@ -26,21 +26,22 @@ class Plan:
     tool_names: set[str] = field(default_factory=set)
 
 
-def make_plan(query: Query, bias: PackedBias | None, model: ServedModel, request_id: str) -> Plan:
+def make_plan(query: Query, bias: PackedBias | None, model: ServedModel, request_id: str) -> RequestPlan:
     """`bias` is the query's `logit_bias`, normalized. Tokenizing and compiling a grammar may take seconds."""
     options, conversation = query.options, query.conversation
     _check_lengths(query)
     shared = _shared_settings(options, bias, model)
     prompts = list(map(PromptEncoder(options, model, query.prompt_field).encode, query.prompts))
     names = {function.name for function in conversation.callable_functions()} if conversation else set()
-    form = None
+    tool_format = None
     if conversation and names:
-        form = _tool_format(conversation, model)
+        tool_format = _tool_format(conversation, model)
         shared = replace(
             shared,
-            grammar=tool_grammar(options, conversation, form, model.vocabulary),
+            grammar=tool_grammar(options, conversation, tool_format, model.vocabulary),
             # A call is found by its marker, which must then be in the text.
-            skip_special_tokens=options.skip_special_tokens and not is_special(form.start, model.vocabulary),
+            skip_special_tokens=options.skip_special_tokens
+            and not is_special(tool_format.start, model.vocabulary),
         )
     else:
         shared = replace(shared, grammar=format_grammar(options))
@@ -50,7 +51,7 @@ def make_plan(query: Query, bias: PackedBias | None, model: ServedModel, request
         request = _for_prompt(shared, prompt, query, model)
         for seed in choice_seeds(options.seed, options.n):
             requests.append(replace(request, id=f"{request_id}-{len(requests)}", seed=seed))
-    return Plan(request_id, query, requests, form, names)
+    return RequestPlan(request_id, query, requests, tool_format, names)
 
 
 def _check_lengths(query: Query) -> None:
@@ -65,7 +66,7 @@ def _check_lengths(query: Query) -> None:
         raise RequestError(message, "completion_token_ids")
 
 
-def _shared_settings(options: Options, bias: PackedBias | None, model: ServedModel) -> Request:
+def _shared_settings(options: RequestOptions, bias: PackedBias | None, model: ServedModel) -> Request:
     """A request with all that the query's prompts have in common."""
     settings = model.settings
     model.check_ids(options.stop_token_ids, "stop_token_ids")

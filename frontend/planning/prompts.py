@@ -3,7 +3,7 @@
 from sameseed.core.errors import RequestError
 from sameseed.frontend.chat.conversation import Conversation
 from sameseed.frontend.planning.model import ServedModel
-from sameseed.frontend.planning.query import Options, Prompt
+from sameseed.frontend.planning.query import Prompt, RequestOptions
 
 _LOWER_BOUND = " That is a lower bound: counting stopped early."
 
@@ -11,7 +11,7 @@ _LOWER_BOUND = " That is a lower bound: counting stopped early."
 class PromptEncoder:
     """Encodes the prompts of one query, whose errors name `field`."""
 
-    def __init__(self, options: Options, model: ServedModel, field: str) -> None:
+    def __init__(self, options: RequestOptions, model: ServedModel, field: str) -> None:
         self._options, self._model, self._field = options, model, field
         self._context = model.context_length
         self._keep = _tokens_to_keep(options, model.context_length)
@@ -38,7 +38,7 @@ class PromptEncoder:
             add_special_tokens = isinstance(prompt, str)  # a chat template writes its own
         text = prompt if isinstance(prompt, str) else self._render(prompt)
         if not self._keep:
-            self._refuse_if_hopeless(text)
+            self._refuse_if_far_too_long(text)
         elif ample := tokenizer.ample_part(text, self._keep, self._keeps_end):
             text = ample[0]
         ids = tokenizer.encode(text, add_special_tokens)
@@ -49,7 +49,7 @@ class PromptEncoder:
             raise self._too_long(count, _LOWER_BOUND)
         return self._model.template.render(conversation, self._field)
 
-    def _refuse_if_hopeless(self, text: str) -> None:
+    def _refuse_if_far_too_long(self, text: str) -> None:
         """Tokenizing megabytes takes seconds, and a fraction of them shows that they cannot fit."""
         if (fewest := len(text) // self._model.vocabulary.longest) > 2 * self._context:
             raise self._too_long(fewest, _LOWER_BOUND)
@@ -63,7 +63,7 @@ class PromptEncoder:
         return RequestError(message, field or self._field, code="context_length_exceeded")
 
 
-def _tokens_to_keep(options: Options, context_length: int) -> int | None:
+def _tokens_to_keep(options: RequestOptions, context_length: int) -> int | None:
     keep, field = options.truncate_prompt_tokens, "truncate_prompt_tokens"
     if keep == 0:
         raise RequestError(f"{field} must be at least 1, or -1 for what fits.", field)

@@ -12,7 +12,7 @@ _HUGE, _TINY = 1e30, 1e-30
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 CountOrOff = Annotated[int, Meta(ge=-1, lt=2**31)]
-Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TokenIds = list[Count]
@@ -43,7 +43,7 @@ class StructuredOutputs(Struct, frozen=True, forbid_unknown_fields=True):
     grammar: str | None = None
 
 
-class Options(Struct, frozen=True, kw_only=True):
+class RequestOptions(Struct, frozen=True, kw_only=True):
     """The settings that every door takes. Where the default is null, the model or the server decides."""
 
     max_tokens: Count | None = None
@@ -78,8 +78,8 @@ class Options(Struct, frozen=True, kw_only=True):
     completion_token_ids: TokenIds = []
     reasoning_max_tokens: CountOrOff | None = None
 
-    logprobs: Alternatives | None = None
-    prompt_logprobs: Alternatives | None = None
+    logprobs: TopLogprobs | None = None
+    prompt_logprobs: TopLogprobs | None = None
     return_token_ids: bool = False
 
     add_special_tokens: bool | None = None
@@ -90,7 +90,7 @@ class Options(Struct, frozen=True, kw_only=True):
 
 class Query(Struct, frozen=True):
     prompts: list[Prompt]
-    options: Options
+    options: RequestOptions
     prompt_field: str = "prompt"  # the name under which errors blame a prompt
     allows_empty_reply: bool = False  # max_tokens may be 0
 

@@ -1,4 +1,4 @@
-"""The one assembly of replies: from the engine's outputs to the pieces that any dialect writes."""
+"""The one assembly of replies: from the engine's outputs to the segments that any dialect writes."""
 
 import codecs
 from collections.abc import Iterable, Iterator
@@ -10,12 +10,12 @@ from sameseed.core.errors import RequestError
 from sameseed.core.messages import Finish, Logprob, Output, Request
 from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.frontend.chat.calls import CallReader, ToolCall
-from sameseed.frontend.planning.plan import Plan
+from sameseed.frontend.planning.plan import RequestPlan
 from sameseed.frontend.reply.renderer import Renderer
 
 
 @dataclass
-class Piece:
+class Segment:
     """A stretch of a reply. Its ids are exactly those of its text, so a client can continue after it."""
 
     text: str = ""
@@ -27,22 +27,22 @@ class Piece:
     last: bool = False
 
     @staticmethod
-    def join(pieces: list["Piece"]) -> "Piece":
-        return Piece(
-            "".join(piece.text for piece in pieces),
-            "".join(piece.reasoning for piece in pieces),
-            [token for piece in pieces for token in piece.token_ids],
-            [logprob for piece in pieces for logprob in piece.logprobs],
-            [call for piece in pieces for call in piece.calls],
-            any(piece.first for piece in pieces),
-            any(piece.last for piece in pieces),
+    def join(segments: list["Segment"]) -> "Segment":
+        return Segment(
+            "".join(segment.text for segment in segments),
+            "".join(segment.reasoning for segment in segments),
+            [token for segment in segments for token in segment.token_ids],
+            [logprob for segment in segments for logprob in segment.logprobs],
+            [call for segment in segments for call in segment.calls],
+            any(segment.first for segment in segments),
+            any(segment.last for segment in segments),
         )
 
 
 class Choice:
     """One reply in the making."""
 
-    def __init__(self, index: int, request: Request, plan: Plan, vocabulary: Vocabulary) -> None:
+    def __init__(self, index: int, request: Request, plan: RequestPlan, vocabulary: Vocabulary) -> None:
         self.index, self.request = index, request
         self.prompt = plan.query.prompts[index // plan.query.options.n]
         self.finish: Finish | None = None
@@ -64,8 +64,8 @@ class Choice:
                 plan.tool_format, plan.tool_names, request, _given_text(request, vocabulary)
             )
         self._logprobs: list[Logprob] = []  # of the tokens that the renderer holds back
-        self._held: list[Piece] = []
-        self._pieces: list[Piece] = []
+        self._held: list[Segment] = []
+        self._segments: list[Segment] = []
 
     @property
     def finish_reason(self) -> str | None:
@@ -85,22 +85,22 @@ class Choice:
     def reasoning_capped(self) -> bool:
         return self._renderer.reasoning_capped
 
-    def whole(self) -> Piece:
+    def whole(self) -> Segment:
         """All that has been released so far."""
-        return Piece.join(self._pieces)
+        return Segment.join(self._segments)
 
-    def push(self, output: Output) -> Piece | None:
+    def push(self, output: Output) -> Segment | None:
         """Take the next output, and return what may now be sent."""
         self._count(output)
         self._held.append(self._render(output))
         if self._calls and self._calls.holding and not self.finish:
             return None
-        piece, self._held = Piece.join(self._held), []
-        piece.first = not self._pieces
-        if not (piece.token_ids or piece.text or piece.last):
+        segment, self._held = Segment.join(self._held), []
+        segment.first = not self._segments
+        if not (segment.token_ids or segment.text or segment.last):
             return None
-        self._pieces.append(piece)
-        return piece
+        self._segments.append(segment)
+        return segment
 
     def _count(self, output: Output) -> None:
         self.finish = output.finish
@@ -111,14 +111,14 @@ class Choice:
         self.accepted_drafts += output.accepted_drafts
         self.rejected_drafts += output.rejected_drafts
 
-    def _render(self, output: Output) -> Piece:
+    def _render(self, output: Output) -> Segment:
         last = output.finish is not None
         delta = self._renderer.push(output.tokens, last)
         waiting, released = self._logprobs + output.logprobs, len(delta.token_ids)
         self._logprobs = waiting[released:]
         text, calls = self._calls.push(delta.text, last) if self._calls else (delta.text, [])
         reasoning = delta.reasoning if self._shows_reasoning else ""
-        return Piece(text, reasoning, delta.token_ids, waiting[:released], calls, last=last)
+        return Segment(text, reasoning, delta.token_ids, waiting[:released], calls, last=last)
 
 
 def _given_text(request: Request, vocabulary: Vocabulary) -> str:
@@ -144,7 +144,7 @@ class Usage:
 class Answer:
     """The replies to one query."""
 
-    def __init__(self, plan: Plan, vocabulary: Vocabulary) -> None:
+    def __init__(self, plan: RequestPlan, vocabulary: Vocabulary) -> None:
         self.id = f"{plan.request_id}-{plan.requests[0].seed}"  # some clients keep only the id
         self.fingerprint = ""  # known once an engine has admitted the requests
         self.choices = [
@@ -157,15 +157,15 @@ class Answer:
     def done(self) -> bool:
         return not self._unfinished
 
-    def push(self, outputs: Iterable[Output]) -> Iterator[tuple[Choice, Piece]]:
+    def push(self, outputs: Iterable[Output]) -> Iterator[tuple[Choice, Segment]]:
         """Yield what may be sent. Raises `RequestError` at a reply that has failed."""
         for output in outputs:
             choice = self._unfinished[output.id]
-            piece = choice.push(output)
+            segment = choice.push(output)
             if output.finish:
                 del self._unfinished[output.id]
-            if piece:
-                yield choice, piece
+            if segment:
+                yield choice, segment
             if failure := output.failure:
                 raise RequestError(failure.message, failure.param, failure.status)
 

@@ -52,7 +52,7 @@ class Exchange:
 
     def _write(self, outputs: list[Output]) -> bytes:
         dialect, answer = self.dialect, self.answer
-        chunks = [dialect.chunk(answer, choice, piece) for choice, piece in answer.push(outputs)]
+        chunks = [dialect.chunk(answer, choice, segment) for choice, segment in answer.push(outputs)]
         return b"".join([*chunks, dialect.closing(answer)] if answer.done else chunks)
 
     def _check_size(self, size: int) -> None:

@@ -12,10 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from sameseed.core.checkpoint import Checkpoint
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import PackedBias
-from sameseed.core.settings import Settings
 from sameseed.frontend.body import wire
 from sameseed.frontend.body.fields import Fields
 from sameseed.frontend.dialects.base import Dialect, error_body
@@ -24,7 +22,7 @@ from sameseed.frontend.dialects.completions import Completions
 from sameseed.frontend.dialects.responses import Responses
 from sameseed.frontend.dialects.sglang import SGLang
 from sameseed.frontend.planning.model import ServedModel
-from sameseed.frontend.planning.plan import Plan, make_plan
+from sameseed.frontend.planning.plan import RequestPlan, make_plan
 from sameseed.frontend.planning.query import Query
 from sameseed.frontend.reply.answer import Answer
 from sameseed.frontend.service.backend import Backend, Generation
@@ -60,7 +58,7 @@ def as_request_error(error: Exception, request_id: str) -> RequestError:
     return RequestError(message, status=HTTPStatus.INTERNAL_SERVER_ERROR)
 
 
-class Answered(NamedTuple):
+class BufferedResponse(NamedTuple):
     status: int
     body: bytes
     request_id: str
@@ -68,14 +66,13 @@ class Answered(NamedTuple):
 
 
 class Service:
-    def __init__(self, settings: Settings, checkpoint: Checkpoint, backend: Backend) -> None:
-        self.settings, self.backend = settings, backend
-        self.model = ServedModel(settings, checkpoint)
+    def __init__(self, model: ServedModel, backend: Backend) -> None:
+        self.model, self.settings, self.backend = model, model.settings, backend
         # Slow work stays off the event loop, and bulky bodies wait for each other rather than delay the rest.
         self._usual = ThreadPoolExecutor(16, "sameseed-read")
         self._bulky = ThreadPoolExecutor(2, "sameseed-read-bulky")
 
-    async def answer(self, url: str, body: bytes) -> Answered:
+    async def answer(self, url: str, body: bytes) -> BufferedResponse:
         """The status and JSON that posting `body` to `url` gives, unstreamed whatever the body says."""
         request_id = new_request_id()
         try:
@@ -84,12 +81,12 @@ class Service:
                 raise RequestError(message, "url", HTTPStatus.NOT_FOUND)
             self.check_body_size(len(body))
             async with self.exchange(DIALECTS[url], body, request_id, may_stream=False) as exchange:
-                return Answered(
+                return BufferedResponse(
                     HTTPStatus.OK.value, await exchange.whole(), request_id, exchange.unknown_fields
                 )
         except Exception as error:
             told = as_request_error(error, request_id)
-            return Answered(told.status, wire.encode(error_body(told)), request_id, [])
+            return BufferedResponse(told.status, wire.encode(error_body(told)), request_id, [])
 
     def check_body_size(self, size: int) -> None:
         if size > (limit := self.settings.max_body_bytes):
@@ -118,7 +115,7 @@ class Service:
         dialect, unknown_fields = await self.read(reader, body)
         if not may_stream:
             dialect.delivery = replace(dialect.delivery, stream=False)
-        with dialect.fields.in_clients_words():
+        with dialect.fields.errors_in_client_spelling():
             answer, generation = await self._admit(dialect, body, request_id)
             try:
                 yield Exchange(dialect, answer, generation, unknown_fields, self.settings.max_reply_bytes)
@@ -139,6 +136,6 @@ class Service:
         answer.fingerprint = generation.fingerprint
         return answer, generation
 
-    def _plan(self, query: Query, bias: PackedBias | None, request_id: str) -> tuple[Plan, Answer]:
+    def _plan(self, query: Query, bias: PackedBias | None, request_id: str) -> tuple[RequestPlan, Answer]:
         plan = make_plan(query, bias, self.model, request_id)
         return plan, Answer(plan, self.model.vocabulary)

@@ -11,7 +11,7 @@ from sameseed.core.settings.configuration import make_settings
 from sameseed.deployments.batch.job import run_batch
 from sameseed.frontend.batch.feeder import Feeder
 from sameseed.frontend.dialects.base import error_body
-from sameseed.frontend.service.service import Answered
+from sameseed.frontend.service.service import BufferedResponse
 
 
 class Cut(BaseException):
@@ -34,7 +34,7 @@ class Echo:
         status = self.statuses.get(request.get("prompt"), 200)
         reply = {"url": url, "request": request, "usage": {"completion_tokens": 2}}
         reply = reply if status == 200 else error_body(RequestError("It went wrong.", status=status))
-        return Answered(status, json.dumps(reply).encode(), "id", [])
+        return BufferedResponse(status, json.dumps(reply).encode(), "id", [])
 
     def __call__(self, lines, tally, *_):
         feeder = Feeder(self.answer, tally.add)

@@ -8,7 +8,7 @@ from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
 
-from sameseed.frontend.body.fields import TABLE
+from sameseed.frontend.body.fields import OTHER_FIELDS
 from tests.api.client import CHAT, COMPLETIONS, user
 from tests.api.tiny.conftest import CONTEXT, NAME
 from tests.support.models import END
@@ -89,7 +89,7 @@ def test_null_inert_and_neutral_fields_change_nothing(client):
 def test_every_field_of_the_openai_client_is_known(client, path, official):
     body = client.json("/openapi.json")["paths"][path]["post"]["requestBody"]
     implemented = body["content"]["application/json"]["schema"]["properties"]
-    assert set(official.__annotations__) - set(implemented) - set(TABLE) == set()
+    assert set(official.__annotations__) - set(implemented) - set(OTHER_FIELDS) == set()
 
 
 def test_every_reply_can_be_replayed_from_its_seed(either):

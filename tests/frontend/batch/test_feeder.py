@@ -6,7 +6,7 @@ import pytest
 from sameseed.frontend.batch import feeder as feeder_module
 from sameseed.frontend.batch.feeder import Feeder
 from sameseed.frontend.batch.lines import Line
-from sameseed.frontend.service.service import Answered
+from sameseed.frontend.service.service import BufferedResponse
 
 
 def lines(count):
@@ -24,7 +24,7 @@ def test_each_finished_line_makes_room_for_just_one_more(monkeypatch, room, most
         async def answer(url, body):
             arrivals.put_nowait(release := asyncio.Event())
             await release.wait()
-            return Answered(200, b"{}", "id", [])
+            return BufferedResponse(200, b"{}", "id", [])
 
         feeder = Feeder(answer, finished.append)
         feeder.resize(room)
@@ -46,7 +46,7 @@ def test_a_result_is_openais_with_the_fields_that_were_let_pass():
     finished = []
 
     async def answer(url, body):
-        return Answered(200, b"{}", "id", ["colour"])
+        return BufferedResponse(200, b"{}", "id", ["colour"])
 
     asyncio.run(Feeder(answer, finished.append).feed(lines(1)))
     assert json.loads(finished[0].data) == {
