@@ -10,19 +10,11 @@ from typing import Literal
 from msgspec import Struct
 
 from sameseed.core.messages import Failure, Output, Request
-from sameseed.core.settings import Settings
-from sameseed.core.settings.options import OPTIONS
+from sameseed.core.settings import Scope, Settings
+from sameseed.core.settings.catalog import names_in
 from sameseed.workers.scheduling.sizes import default_slots
 
 HEARTBEATS_IN_A_STALL = 4
-# These change what an ingress accepts or how it answers, and nothing that it asks of an engine.
-ROUTES_ONLY = {
-    "served_model_name",
-    "unknown_fields",
-    "exclude_input_in_output",
-    "watermark_enforce",
-    "watermark_detect_route",
-}
 
 
 class Submission(Struct, frozen=True, kw_only=True):
@@ -58,6 +50,5 @@ def slots_of(settings: Settings) -> int:
 
 def edition_of(settings: Settings) -> bytes:
     """What a caller and a replica must share. In a rolling update, old and new ones run side by side."""
-    names = [name for name, option in OPTIONS.items() if option.group in ("Model", "Watermark")]
-    values = [getattr(settings, name) for name in (*names, "max_model_len") if name not in ROUTES_ONLY]
+    values = [getattr(settings, name) for name in names_in(Scope.PLANNING)]
     return hashlib.sha256(repr(values).encode()).digest()[:16]

@@ -6,8 +6,8 @@ from typing import Any
 from sameseed.core.checkpoint import Checkpoint, open_checkpoint
 from sameseed.core.checkpoint.families import check_supported
 from sameseed.core.errors import SetupError
-from sameseed.core.settings import Settings
-from sameseed.core.settings.configuration import check_values, make_settings, read_environment, refuse_given
+from sameseed.core.settings import Scope, Settings
+from sameseed.core.settings.configuration import check_values, make_settings, read_environment, refuse_outside
 from sameseed.core.watermark import read_keys
 
 
@@ -16,8 +16,7 @@ def check_serve_args(args: dict[str, Any]) -> Settings:
     if "api_key" in args:
         raise SetupError("api_key would show in the Serve config. Set SAMESEED_API_KEY on the nodes instead.")
     settings = make_settings(**check_values(args, "args") | read_environment())
-    cluster_settings = ["host", "port", "ray_address", "metrics_port"]
-    refuse_given(settings, cluster_settings, "in a Serve config, where it is the cluster's to decide")
+    refuse_outside(settings, Scope.SERVE_CONFIG, "in a Serve config, where it is the cluster's to decide")
     return settings
 
 

@@ -14,8 +14,8 @@ from typing import Any
 from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import Logprob
-from sameseed.core.settings import DEFAULT_MODEL
-from sameseed.core.settings.configuration import make_settings, refuse_given
+from sameseed.core.settings import DEFAULT_MODEL, Scope
+from sameseed.core.settings.configuration import make_settings, refuse_outside
 from sameseed.frontend import bias
 from sameseed.frontend.body.fields import Fields
 from sameseed.frontend.chat.calls import ToolCall
@@ -29,13 +29,6 @@ from sameseed.frontend.planning.query import ALIASES, Query, RequestOptions
 from sameseed.frontend.reply.answer import Answer, Choice
 
 Messages = Sequence[Mapping[str, Any]]
-
-_FOR_A_SERVER = (
-    *("host", "port", "api_key", "served_model_name", "watermark_detect_route", "exclude_input_in_output"),
-    *("ray_address", "metrics_port", "replicas", "max_replicas", "ingress_replicas", "max_ingress_replicas"),
-    *("stall_timeout", "step_timeout", "drain_timeout", "replica_timeout", "request_timeout"),
-    *("message_rate", "bias_cache_bytes", "max_queue", "max_reply_bytes", "max_sequences"),
-)
 
 _normalize_bias = lru_cache(maxsize=4)(bias.normalize)  # a long list tends to come again
 
@@ -68,7 +61,7 @@ class LLM:
         from sameseed.workers.startup import load_engine  # it brings torch, which takes seconds
 
         self._settings = make_settings(model=os.fspath(model), **settings)
-        refuse_given(self._settings, _FOR_A_SERVER, "in LLM, which is one engine with no server")
+        refuse_outside(self._settings, Scope.LLM, "in LLM, which is one engine with no server")
         checkpoint = open_checkpoint(self._settings.model, self._settings.revision, weights=True)
         self._model = ServedModel(self._settings, checkpoint)
         self._engine = load_engine(self._settings, checkpoint)

@@ -19,6 +19,7 @@ from sameseed.workers.engine import Engine
 from sameseed.workers.model.configs import spec_of
 from sameseed.workers.model.decoder import Decoder
 from sameseed.workers.model.loader import load_decoder
+from sameseed.workers.model.spec import by_field_number
 from sameseed.workers.model.weights import WeightFiles
 from sameseed.workers.running.sizing import choose_sizes
 
@@ -57,11 +58,21 @@ def load_engine(
     progress("compiling and checking the kernels")
     check_briefly(decoder, vocabulary, watermark, context)
 
-    arithmetic = (kernels.device.type, kernels.arithmetic, str(decoder.dtype), repr(decoder.spec))
     sizes = choose_sizes(settings, decoder, context)
-    engine = Engine(decoder, vocabulary, sizes, watermark, fingerprint(settings, checkpoint, arithmetic))
+    engine = Engine(decoder, vocabulary, sizes, watermark, fingerprint_of(settings, checkpoint, decoder))
     engine.runner.warm_up()
     return engine
+
+
+def fingerprint_of(settings: Settings, checkpoint: Checkpoint, decoder: Decoder) -> str:
+    return fingerprint(
+        settings,
+        checkpoint,
+        device=decoder.kernels.device.type,
+        kernels=decoder.kernels.arithmetic,
+        dtype=str(decoder.dtype),
+        spec=by_field_number(decoder.spec),
+    )
 
 
 def choose_kernels(settings: Settings) -> Kernels:

@@ -1,7 +1,7 @@
-"""Settings from a file, the environment and flags, checked alone and against each other."""
+"""Read settings from a file, the environment and flags, and validate them alone and together."""
 
-import codecs
 import difflib
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -11,15 +11,16 @@ from typing import Any
 import yaml
 
 from sameseed.core.errors import SetupError
-from sameseed.core.settings.options import OPTIONS, VARIABLE_PREFIX, Option
+from sameseed.core.settings.catalog import CATALOG, VARIABLE_PREFIX, SettingInfo
+from sameseed.core.settings.scopes import Scope
 from sameseed.core.settings.settings import Settings
 
-# Kubernetes sets such variables in every pod for each Service, so also for one whose name starts like ours.
+# Kubernetes gives every pod such variables for each Service. They may start with our prefix.
 SERVICE_LINK = re.compile(r"\w+(_SERVICE_(HOST|PORT\w*)=.*|_PORT_\d+_(TCP|UDP)\w*=.*|_PORT=(tcp|udp)://.*)")
 
 
 def make_settings(**values: Any) -> Settings:
-    """Check Python values. The environment plays no part."""
+    """Validate settings given as Python values. Environment variables are not read."""
     settings = Settings(**check_values(values))
     _refuse_contradictions(settings)
     _refuse_ineffective(settings)
@@ -31,16 +32,16 @@ def load_settings(config: Path | None = None, flags: Mapping[str, str] | None = 
     values = read_config(config) if config else {}
     values |= read_environment()
     for name, text in (flags or {}).items():
-        values[name] = OPTIONS[name].parse(text, OPTIONS[name].flag)
+        values[name] = CATALOG[name].parse(text, CATALOG[name].flag)
     return make_settings(**values)
 
 
 def check_values(values: Mapping[Any, Any], source: str = "") -> dict[str, Any]:
-    return {name: _option(name, source).check(value, source) for name, value in values.items()}
+    return {name: _look_up(name, source).check(value, source) for name, value in values.items()}
 
 
 def read_environment() -> dict[str, Any]:
-    by_variable = {option.variable: option for option in OPTIONS.values()}
+    by_variable = {info.variable: info for info in CATALOG.values()}
     values = {}
     for variable, text in os.environ.items():
         if not variable.startswith(VARIABLE_PREFIX) or SERVICE_LINK.fullmatch(f"{variable}={text}"):
@@ -54,12 +55,13 @@ def read_environment() -> dict[str, Any]:
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        values = yaml.load(_decode(path.read_bytes()), _UniqueKeyLoader)
+        data = path.read_bytes()
+        values = yaml.load(data.decode(json.detect_encoding(data)), _UniqueKeyLoader)
     except OSError as error:
         raise SetupError(f"The config file {path} cannot be read: {error.strerror}.") from None
     except _RepeatedKey as error:
         raise SetupError(f"{path}, {error}.") from None
-    except yaml.MarkedYAMLError as error:  # its own message quotes the text, which may be a secret
+    except yaml.MarkedYAMLError as error:  # PyYAML's message quotes the text, which may be a secret
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise SetupError(f"{path}, line {line}: this is not valid YAML.") from None
     except (yaml.YAMLError, ValueError):
@@ -70,17 +72,22 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def refuse_given(settings: Settings, names: Iterable[str], reason: str) -> None:
-    """Refuse any of these settings that is not at its default, because it has no effect `reason`."""
+    """Refuse any of `names` that is not at its default. `reason` completes "X has no effect ..."."""
     for name in names:
-        if getattr(settings, name) != OPTIONS[name].default:
+        if getattr(settings, name) != CATALOG[name].default:
             raise SetupError(f"{name} has no effect {reason}.")
 
 
-def _option(name: Any, source: str) -> Option:
-    if name not in OPTIONS:
+def refuse_outside(settings: Settings, scope: Scope, reason: str) -> None:
+    """Refuse any setting that was given and that `scope` does not accept."""
+    refuse_given(settings, (name for name, info in CATALOG.items() if scope not in info.scopes), reason)
+
+
+def _look_up(name: Any, source: str) -> SettingInfo:
+    if name not in CATALOG:
         where = f" (from {source})" if source else ""
-        raise SetupError(f"{name!r} is not a setting{where}.{_suggestion(str(name).lower(), OPTIONS)}")
-    return OPTIONS[name]
+        raise SetupError(f"{name!r} is not a setting{where}.{_suggestion(str(name).lower(), CATALOG)}")
+    return CATALOG[name]
 
 
 def _suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
@@ -88,20 +95,12 @@ def _suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    if 0 in data[:2]:  # UTF-16 with no mark: the first character is ASCII, so one of its bytes is zero
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
-    return data.decode("utf-8-sig")
-
-
 class _RepeatedKey(Exception):
     pass
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML would let the second of two equal keys win in silence."""
+    """Refuses a repeated key. PyYAML would silently keep the last value."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
@@ -133,7 +132,7 @@ def _refuse_contradictions(settings: Settings) -> None:
 
 def _refuse_ineffective(settings: Settings) -> None:
     if settings.watermark_key_file is None:
-        watermark = [name for name, option in OPTIONS.items() if option.group == "Watermark"]
+        watermark = [name for name in CATALOG if name.startswith("watermark_")]
         refuse_given(settings, watermark, "without watermark_key_file")
     if settings.watermark_algorithm == "gumbel":
         refuse_given(settings, ["watermark_alpha"], "unless watermark_algorithm is dual_key_gumbel")

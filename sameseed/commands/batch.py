@@ -7,27 +7,14 @@ from msgspec.structs import replace
 
 from sameseed.commands.flags import with_settings
 from sameseed.commands.terminal import interrupt_on_signals, say
-from sameseed.core.settings import Settings
-from sameseed.core.settings.configuration import read_environment, refuse_given
-from sameseed.core.settings.options import OPTIONS
+from sameseed.core.settings import Scope, Settings
+from sameseed.core.settings.catalog import names_in
+from sameseed.core.settings.configuration import read_environment, refuse_outside
 
 SOME_FAILED, NONE_RAN, INTERRUPTED = 1, 2, 130
 
-FOR_HTTP_ONLY = (
-    "host",
-    "port",
-    "api_key",
-    "ingress_replicas",
-    "max_ingress_replicas",
-    "message_rate",
-    "max_queue",
-    "request_timeout",
-    "exclude_input_in_output",
-    "watermark_detect_route",
-)
 
-
-@with_settings(name for name in OPTIONS if name not in FOR_HTTP_ONLY)
+@with_settings(names_in(Scope.BATCH))
 def batch(
     requests: Annotated[
         str,
@@ -54,5 +41,5 @@ def batch(
 def _for_a_batch(settings: Settings) -> Settings:
     if "api_key" in read_environment():  # a node that also serves HTTP has its key there for every process
         settings = replace(settings, api_key=())
-    refuse_given(settings, FOR_HTTP_ONLY, "in a batch job, which serves no HTTP")
+    refuse_outside(settings, Scope.BATCH, "in a batch job, which serves no HTTP")
     return replace(settings, request_timeout=None)  # it would count a line's wait for a slot

@@ -7,15 +7,14 @@ import typer
 
 from sameseed.commands.flags import with_settings
 from sameseed.commands.terminal import say
-from sameseed.core.settings import Settings
+from sameseed.core.settings import Scope, Settings
+from sameseed.core.settings.catalog import names_in
 
 if TYPE_CHECKING:
     from sameseed.workers.check.finding import Finding
 
-SETTINGS = ("model", "revision", "device", "kernels", "dtype", "threads", "max_model_len")
 
-
-@with_settings(SETTINGS, model_argument=True)
+@with_settings(names_in(Scope.CHECK), model_argument=True)
 def check(settings: Settings) -> None:
     """Compare each kernel with the reference, and each reply with itself however it is scheduled."""
     from sameseed.core.checkpoint import open_checkpoint

@@ -8,13 +8,13 @@ import msgspec
 import typer
 
 from sameseed.core.errors import RequestError, SetupError
+from sameseed.core.settings.catalog import CATALOG
 from sameseed.core.settings.configuration import load_settings, read_environment
-from sameseed.core.settings.options import OPTIONS
 
 
 def _setting(name: str) -> Any:
-    option = OPTIONS[name]
-    return typer.Option(help=f"As on the server: {option.accepts}.", show_default=str(option.default))
+    info = CATALOG[name]
+    return typer.Option(help=f"As on the server: {info.accepts}.", show_default=str(info.default))
 
 
 def detect(

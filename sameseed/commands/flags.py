@@ -9,12 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
+from sameseed.core.settings.catalog import BOOLEANS, CATALOG, SettingInfo
 from sameseed.core.settings.configuration import load_settings
-from sameseed.core.settings.options import BOOLEANS, OPTIONS, Option
 
 Command = Callable[..., None]
 Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of settings.")]
-SWITCHES = {option.flag for option in OPTIONS.values() if option.type is bool}
+SWITCHES = {info.flag for info in CATALOG.values() if info.type is bool}
 
 
 def with_settings(names: Iterable[str], *, model_argument: bool = False) -> Callable[[Command], Command]:
@@ -22,20 +22,20 @@ def with_settings(names: Iterable[str], *, model_argument: bool = False) -> Call
 
     With `model_argument`, the model may also be given as the last positional argument.
     """
-    options = [OPTIONS[name] for name in names]
+    infos = [CATALOG[name] for name in names]
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def run(config: Path | None, model_name: str | None = None, **given: Any) -> None:
-            texts = {option.name: given.pop(option.name) for option in options}
-            flags = {name: _one_text(OPTIONS[name], values) for name, values in texts.items() if values}
+            texts = {info.name: given.pop(info.name) for info in infos}
+            flags = {name: _one_text(CATALOG[name], values) for name, values in texts.items() if values}
             if model_name is not None and flags.setdefault("model", model_name) != model_name:
                 raise typer.BadParameter("the model is given twice, as an argument and as --model.")
             command(**given, settings=load_settings(config, flags))
 
         own = [each for each in inspect.signature(command).parameters.values() if each.name != "settings"]
         added = [_model_argument()] if model_argument else []
-        parameters = [*own, *added, _parameter("config", Config), *map(_flag, options)]
+        parameters = [*own, *added, _parameter("config", Config), *map(_flag, infos)]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {each.name: each.annotation for each in parameters}
         return run
@@ -54,8 +54,8 @@ def spell_out_switches(arguments: list[str]) -> Iterator[str]:
             yield argument
 
 
-def _one_text(option: Option, values: list[str]) -> str:
-    return ",".join(values) if option.is_list else values[-1]
+def _one_text(info: SettingInfo, values: list[str]) -> str:
+    return ",".join(values) if info.is_list else values[-1]
 
 
 def _parameter(name: str, annotation: Any) -> inspect.Parameter:
@@ -63,19 +63,19 @@ def _parameter(name: str, annotation: Any) -> inspect.Parameter:
 
 
 def _model_argument() -> inspect.Parameter:
-    argument = typer.Argument(metavar="[MODEL]", help=_help(OPTIONS["model"]), show_default=False)
+    argument = typer.Argument(metavar="[MODEL]", help=_help(CATALOG["model"]), show_default=False)
     return _parameter("model_name", Annotated[str | None, argument])
 
 
-def _flag(option: Option) -> inspect.Parameter:
+def _flag(info: SettingInfo) -> inspect.Parameter:
     # Values stay text here, so that a flag is read exactly as its environment variable is.
     flag = typer.Option(
-        option.flag, metavar="VALUE", help=_help(option), rich_help_panel=option.group, show_default=False
+        info.flag, metavar="VALUE", help=_help(info), rich_help_panel=info.heading, show_default=False
     )
-    return _parameter(option.name, Annotated[list[str] | None, flag])
+    return _parameter(info.name, Annotated[list[str] | None, flag])
 
 
-def _help(option: Option) -> str:
-    choices = f" Takes {option.accepts}." if option.accepts.startswith("one of") else ""
-    default = "" if option.default in (None, (), {}) else f" Default: {json.dumps(option.default)}."
-    return option.description + choices + default
+def _help(info: SettingInfo) -> str:
+    choices = f" Takes {info.accepts}." if info.accepts.startswith("one of") else ""
+    default = "" if info.default in (None, (), {}) else f" Default: {json.dumps(info.default)}."
+    return info.description + choices + default

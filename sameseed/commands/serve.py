@@ -8,12 +8,12 @@ from contextlib import suppress
 from sameseed.commands.flags import with_settings
 from sameseed.commands.terminal import interrupt_on_signals, say
 from sameseed.core.settings import Settings
-from sameseed.core.settings.options import OPTIONS
+from sameseed.core.settings.catalog import CATALOG
 
 APPLICATION = "sameseed"
 
 
-@with_settings(OPTIONS, model_argument=True)
+@with_settings(CATALOG, model_argument=True)
 def serve(settings: Settings) -> None:
     """Serve a model over HTTP until interrupted."""
     interrupt_on_signals()

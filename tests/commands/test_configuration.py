@@ -11,8 +11,8 @@ from harness.servers import COMMAND, ROOT
 from sameseed import cli
 from sameseed.commands.flags import spell_out_switches, with_settings
 from sameseed.core.errors import SetupError
+from sameseed.core.settings.catalog import CATALOG
 from sameseed.core.settings.configuration import load_settings, make_settings
-from sameseed.core.settings.options import OPTIONS
 
 
 def from_file(tmp_path, content):
@@ -24,7 +24,7 @@ def from_arguments(*arguments):
     found, app = [], typer.Typer()
 
     @app.command()
-    @with_settings(OPTIONS, model_argument=True)
+    @with_settings(CATALOG, model_argument=True)
     def command(settings):
         found.append(settings)
 
@@ -45,7 +45,7 @@ def from_arguments(*arguments):
     ],
 )
 def test_a_setting_reads_the_same_from_every_source(tmp_path, monkeypatch, name, text, value):
-    found = [from_file(tmp_path, f"{name}: {text}"), from_arguments(OPTIONS[name].flag, text)]
+    found = [from_file(tmp_path, f"{name}: {text}"), from_arguments(CATALOG[name].flag, text)]
     monkeypatch.setenv(f"SAMESEED_{name.upper()}", text)
     assert [getattr(settings, name) for settings in [*found, load_settings()]] == [value] * 3
 
@@ -160,19 +160,16 @@ def test_a_setting_that_could_not_work_is_refused_by_name(values):
 
 
 def test_the_reference_page_describes_every_setting_as_the_help_does():
-    rows = re.findall(
-        r"^\| `(\w+)` \| (.*) \| (.*) \| (.*) \|$", (ROOT / "docs/settings.md").read_text(), re.M
-    )
-    expected = [
-        (
-            name,
-            "" if not o.default and o.default != 0 else f"`{json.dumps(o.default)}`",
-            o.accepts,
-            o.description,
+    page = (ROOT / "docs/settings.md").read_text()
+    expected = []
+    for name, info in CATALOG.items():
+        default = "" if info.default in (None, (), {}) else f"`{json.dumps(info.default)}`"
+        scopes = ", ".join(scope.name.lower() for scope in info.scopes)
+        expected.append(
+            (info.heading, f"| `{name}` | {default} | {info.accepts} | {info.description} | {scopes} |")
         )
-        for name, o in OPTIONS.items()
-    ]
-    assert rows == expected
+    sections = [section.splitlines() for section in page.split("\n## ")[1:]]
+    assert [(lines[0], line) for lines in sections for line in lines if line.startswith("| `")] == expected
 
 
 def refusal(monkeypatch, capsys, *arguments):

@@ -5,36 +5,9 @@ import sys
 import pytest
 import torch
 
-from harness.checkpoints import tiny_checkpoint
-from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.checkpoint.file_hashes import REMEMBERED_FROM_BYTES, file_hash
 from sameseed.core.errors import SetupError
-from sameseed.core.fingerprint import fingerprint
-from sameseed.core.settings import Settings
 from tests.support.engines import load, request
-
-
-def test_the_fingerprint_follows_what_can_change_a_reply(tiny_model, tmp_path):
-    for key in (1, 2):
-        (tmp_path / f"key{key}").write_text(str(key))
-    marked = {"watermark_key_file": str(tmp_path / "key1")}
-    changes = [
-        {},
-        {"dtype": "bfloat16"},
-        {"max_model_len": 100},
-        {"reasoning_share": 0.5},
-        {"chat_template": "{{ messages }}"},
-        {"logit_bias_presets": {"a": {"logit_bias": {5: 1, "6": 2}}}},
-        marked,
-        marked | {"watermark_context_width": 2},
-        {"watermark_key_file": str(tmp_path / "key2")},
-    ]
-    prints = [load(tiny_model, **change).fingerprint for change in changes]
-    prints.append(load(tiny_checkpoint(tmp_path / "other", rms_norm_eps=0.1)).fingerprint)
-    assert len(set(prints)) == len(prints)
-
-    neutral = {"threads": 1, "max_slots": 2, "step_tokens": 7, "speculate": 3, "prefix_cache": False}
-    assert load(tiny_model, kv_cache_tokens=600, **neutral).fingerprint == prints[0]
 
 
 @pytest.mark.parametrize(
@@ -57,19 +30,6 @@ def test_impossible_settings_are_refused(tiny_model, settings, message):
 def test_asking_for_a_missing_gpu_is_refused(tiny_model):
     with pytest.raises(SetupError, match="device is cuda, but torch finds no GPU"):
         load(tiny_model, device="cuda")
-
-
-def test_the_fingerprint_follows_the_text_of_a_template_file(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    settings, checkpoint, prints = (
-        Settings(chat_template="~/template"),
-        open_checkpoint(str(tiny_model)),
-        set(),
-    )
-    for text in ("one", "two"):
-        (tmp_path / "template").write_text(text)
-        prints.add(fingerprint(settings, checkpoint, ()))
-    assert len(prints) == 2
 
 
 def test_every_slot_can_run(tiny_model):

@@ -1,48 +1,52 @@
-"""All that tells one model's arithmetic from another's."""
+"""A model's architecture: everything but the weights that its arithmetic depends on.
 
-from dataclasses import dataclass
-from typing import Literal
+As in a protobuf message, each field has a number, and the fingerprint hashes that instead of its name. So
+rename and reorder fields freely, but never change a field's number or default, nor reuse a number.
+"""
+
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Annotated, Any, Literal, get_args
 
 from sameseed.kernels.operands import Activation
 
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # one for each pair of a head's dimensions
-    scale: float = 1.0  # of the cosines and sines
+    frequencies: Annotated[tuple[float, ...], 1]  # one for each pair of a head's dimensions
+    scale: Annotated[float, 2] = 1.0  # multiplies the cosines and sines
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    rope: Rope | None = None
-    window: int = 0
+    rope: Annotated[Rope | None, 1] = None
+    window: Annotated[int, 2] = 0  # the sliding window in tokens; 0 is full attention
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    logits: int  # rows of the output head, which may pad the tokenizer's vocabulary
-    width: int
-    mlp_width: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    layers: tuple[LayerSpec, ...]
-    norm_eps: float
-    attention_scale: float
-    activation: Activation = "silu"
-    tied: bool = False  # the embedding table is the output head too
-    # GPT-2 has layer norms, no gate in the MLP, and its own names and orientation for weights.
-    style: Literal["llama", "gpt2"] = "llama"
-    learned_positions: int = 0
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    head_norms: bool = False  # on queries and keys
-    post_norms: bool = False  # on what attention and the MLP add to the stream
-    norm_offset: float = 0.0  # added to every norm's weight
-    embedding_scale: float = 1.0
-    attention_cap: float = 0.0
-    logit_cap: float = 0.0
+    logits: Annotated[int, 1]  # rows of the output head, which may exceed the tokenizer's vocabulary
+    width: Annotated[int, 2]  # the hidden size
+    mlp_width: Annotated[int, 3]
+    heads: Annotated[int, 4]
+    kv_heads: Annotated[int, 5]
+    head_size: Annotated[int, 6]
+    layers: Annotated[tuple[LayerSpec, ...], 7]
+    norm_eps: Annotated[float, 8]
+    attention_scale: Annotated[float, 9]
+    activation: Annotated[Activation, 10] = "silu"
+    tied: Annotated[bool, 11] = False  # the embedding table is the output head too
+    # GPT-2 has LayerNorm, no gate in the MLP, and its own names and orientation for weights.
+    style: Annotated[Literal["llama", "gpt2"], 12] = "llama"
+    learned_positions: Annotated[int, 13] = 0  # rows of the position embedding, if there is one
+    qkv_bias: Annotated[bool, 14] = False
+    out_bias: Annotated[bool, 15] = False
+    mlp_bias: Annotated[bool, 16] = False
+    head_norms: Annotated[bool, 17] = False  # normalize each head's query and key
+    post_norms: Annotated[bool, 18] = False  # normalize attention and MLP outputs before the residual add
+    norm_offset: Annotated[float, 19] = 0.0  # added to every norm's weight
+    embedding_scale: Annotated[float, 20] = 1.0
+    attention_cap: Annotated[float, 21] = 0.0  # the soft cap on attention scores; 0 is none
+    logit_cap: Annotated[float, 22] = 0.0  # the soft cap on logits; 0 is none
 
     @property
     def qkv_width(self) -> int:
@@ -51,3 +55,16 @@ class ModelSpec:
     @property
     def up_width(self) -> int:
         return self.mlp_width if self.style == "gpt2" else 2 * self.mlp_width
+
+
+def by_field_number(value: Any) -> Any:
+    """A spec as plain data. Defaults are left out, so that a new field changes no existing fingerprint."""
+    if isinstance(value, tuple):
+        return [by_field_number(item) for item in value]
+    if not is_dataclass(value):
+        return value
+    return {
+        get_args(field.type)[1]: by_field_number(getattr(value, field.name))
+        for field in fields(value)
+        if getattr(value, field.name) != field.default
+    }

@@ -1,36 +1,29 @@
-"""Each setting as a user meets it: its spellings, its description and the values that it takes."""
+"""What is known about each setting: its flag, variable, scopes and help text, and the values it takes."""
 
+import ast
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
+from inspect import getsource
 from typing import Annotated, Any, get_args
 
 import msgspec
 from msgspec import inspect
 
 from sameseed.core.errors import SetupError
+from sameseed.core.settings.scopes import Scope
 from sameseed.core.settings.settings import Settings
 
 VARIABLE_PREFIX = "SAMESEED_"
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
-SECRETS = ("api_key", "watermark_key_file")  # the key itself is easily given in place of its file
-
-# Each group starts at the setting given here, and runs to the next group.
-GROUP_STARTS = {
-    "model": "Model",
-    "device": "Engine",
-    "watermark_key_file": "Watermark",
-    "host": "Server",
-    "replicas": "Scaling",
-    "stall_timeout": "Timeouts",
-    "max_queue": "Limits",
-}
 
 
 @dataclass(frozen=True)
-class Option:
+class SettingInfo:
     name: str
-    group: str
+    heading: str
+    scopes: Scope
     description: str
     type: Any
     default: Any
@@ -45,7 +38,7 @@ class Option:
 
     @property
     def shape(self) -> inspect.Type:
-        """The type of a value that is not null."""
+        """The setting's type, without its `| None`."""
         info = inspect.type_info(self.type)
         return info.types[0] if isinstance(info, inspect.UnionType) else info
 
@@ -59,6 +52,7 @@ class Option:
 
     @property
     def accepts(self) -> str:
+        """The valid values in words, for help texts and error messages."""
         match self.shape:
             case inspect.BoolType():
                 return "true or false"
@@ -79,7 +73,7 @@ class Option:
         return "a string"
 
     def check(self, value: Any, source: str = "") -> Any:
-        """Return the value in the setting's own type."""
+        """Validate a Python value, and convert it to the setting's type."""
         if self.is_list and isinstance(value, str):
             value = [value]
         try:
@@ -112,19 +106,23 @@ class Option:
         return text
 
     def _refusal(self, value: Any, source: str) -> SetupError:
-        shown = "" if self.name in SECRETS else f", not {value!r:.80}"
+        shown = "" if Scope.SECRET in self.scopes else f", not {value!r:.80}"
         where = f" (from {source})" if source else ""
         return SetupError(f"{self.name} must be {self.accepts}{shown}{where}.")
 
 
-def _list_options() -> dict[str, Option]:
-    options, group, defaults = {}, "", Settings()
-    for name, annotation in Settings.__annotations__.items():
-        group = GROUP_STARTS.get(name, group)
-        *constraints, description = annotation.__metadata__
+def _read_declarations() -> Iterator[SettingInfo]:
+    # Python discards the docstrings of attributes, so they are read from the source.
+    declaration: Any = ast.parse(getsource(Settings)).body[0]
+    _, *docstrings = (ast.literal_eval(node.value) for node in declaration.body if isinstance(node, ast.Expr))
+    for (name, annotation), description in zip(Settings.__annotations__.items(), docstrings, strict=True):
+        *constraints, heading, scopes = annotation.__metadata__
         kind = Annotated[(annotation.__origin__, *constraints)] if constraints else annotation.__origin__
-        options[name] = Option(name, group, description, kind, getattr(defaults, name))
-    return options
+        yield SettingInfo(name, heading, scopes, description, kind, getattr(Settings(), name))
 
 
-OPTIONS = _list_options()
+CATALOG = {info.name: info for info in _read_declarations()}
+
+
+def names_in(scope: Scope) -> list[str]:
+    return [name for name, info in CATALOG.items() if scope in info.scopes]
