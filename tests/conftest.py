@@ -8,7 +8,7 @@ import pytest
 # torch's idle threads would spin on the cores that the engine and the servers need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-RAY_FOLDERS = {"api", "deployments", "shipping"}
+RAY_FOLDERS = {"api", "deployments", "released", "shipping"}
 
 
 @pytest.hookimpl(tryfirst=True)
