@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from benchmarks import chart, engine, memory, roofline, sampler, serving
+from benchmarks.cpu import chart, engine, memory, roofline, sampler, serving
 from benchmarks.rounds import alternate, show
 from benchmarks.workloads import WORKLOADS
 from sameseed.core.settings import DEFAULT_MODEL

@@ -33,7 +33,7 @@ JOB_LINES, FILE_LINES = 2_000, 50_000
 
 
 def throughput(model: str, rounds: int) -> dict[str, Figures]:
-    from benchmarks.engine import load, wave_of
+    from benchmarks.cpu.engine import load, wave_of
 
     engine, fields = load(model), {"max_tokens": WORKLOAD.reply_tokens, "ignore_eos": True}
 

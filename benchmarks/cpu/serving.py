@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from benchmarks import client
+from benchmarks.cpu import client
 from benchmarks.rounds import Figures
 from harness.servers import free_port, serve, wait_for
 

@@ -1,0 +1,1 @@
+"""The parts of `python -m benchmarks`: the server, the engine and the kernels on a CPU."""
