@@ -1,7 +1,8 @@
 """The `sameseed` command."""
 
 import sys
-from typing import NoReturn
+from importlib import metadata
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -21,8 +22,18 @@ app.command()(detect)
 app.command()(check)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print("sameseed", metadata.version("sameseed"))
+        raise typer.Exit
+
+
 @app.callback()
-def describe() -> None:
+def describe(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
     """An LLM inference server where one request has one answer."""
 
 

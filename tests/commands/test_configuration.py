@@ -3,6 +3,7 @@ import re
 import socket
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import typer
@@ -191,6 +192,12 @@ def test_a_start_that_cannot_work_ends_in_one_line(monkeypatch, capsys, tmp_path
     assert "--max-slots" in refusal(monkeypatch, capsys, "--max-slot", 1)
     assert "absent" in refusal(monkeypatch, capsys, tmp_path / "absent", "--port", port)
     assert "mamba" in refusal(monkeypatch, capsys, tmp_path, "--port", port)
+
+
+def test_the_version_is_that_of_the_package():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    result = subprocess.run([*COMMAND, "--version"], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, f"sameseed {version}\n")
 
 
 def test_help_needs_no_heavy_import():
