@@ -1,4 +1,5 @@
 import re
+import textwrap
 
 import pytest
 import yaml
@@ -7,7 +8,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from harness.servers import ROOT
 from sameseed.core.errors import SetupError
-from sameseed.core.settings.configuration import make_settings
+from sameseed.core.settings.configuration import check_values, make_settings, read_config
 from sameseed.deployments import app, metrics
 from sameseed.deployments.cluster import SERVE_TUNING
 
@@ -45,9 +46,12 @@ def test_a_config_fits_rays_schema_and_our_settings(path, tiny_model):
 
 
 @every_config
-def test_a_config_saved_on_windows_reads_the_same(path, tmp_path):
-    (tmp_path / path.name).write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
-    assert read(tmp_path / path.name) == read(path)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_saved_on_windows_reads_the_same(path, tmp_path, encoding):
+    """Ray reads the whole file. Our own reader gets its `args` block, saved as a file of settings."""
+    block = re.search(r"^    args:.*\n((?: {6}.*\n)+)", path.read_text(), re.MULTILINE)[1]
+    (tmp_path / path.name).write_text(textwrap.dedent(block), encoding, newline="\r\n")
+    assert read_config(tmp_path / path.name) == check_values(read(path)["applications"][0]["args"])
 
 
 def test_a_misspelt_key_is_named():
