@@ -49,7 +49,7 @@ def test_a_config_fits_rays_schema_and_our_settings(path, tiny_model):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_config_saved_on_windows_reads_the_same(path, tmp_path, encoding):
     """Ray reads the whole file. Our own reader gets its `args` block, saved as a file of settings."""
-    block = re.search(r"^    args:.*\n((?: {6}.*\n)+)", path.read_text(), re.MULTILINE)[1]
+    block = re.search(r"^    args:.*\n((?: {6}.*\n|\n)+)", path.read_text(), re.MULTILINE)[1]
     (tmp_path / path.name).write_text(textwrap.dedent(block), encoding, newline="\r\n")
     assert read_config(tmp_path / path.name) == check_values(read(path)["applications"][0]["args"])
 
