@@ -18,6 +18,24 @@ from sameseed.core.settings.catalog import CATALOG
 from sameseed.kernels.cpu import NumbaKernels
 from sameseed.workers import startup
 from sameseed.workers.model.spec import LayerSpec, ModelSpec, Rope, by_field_number
+from tests.released.models import write_model
+from tests.support.engines import load
+
+# Users compare stored fingerprints, so these change only with RULES_VERSION or the kernels' `arithmetic`.
+PINNED = [
+    ("llama", {}, "fp_c1e0bacb5995"),
+    (
+        "llama-3",
+        {"dtype": "float32", "max_model_len": 100, "chat_template": "{{ messages }}"},
+        "fp_4e608386d7a1",
+    ),
+    (
+        "gemma3",
+        {"reasoning_share": 0.5, "logit_bias_presets": {"a": {"logit_bias": {5: 1}}}},
+        "fp_003cafbd4c54",
+    ),
+    ("gpt2", {"watermark_key_file": "key", "watermark_algorithm": "dual_key_gumbel"}, "fp_1986b800e01a"),
+]
 
 
 def fingerprint(model, **values):
@@ -35,6 +53,18 @@ def fingerprint(model, **values):
     if settings.kernels == "triton":
         kernels.arithmetic = "gpu-1"
     return startup.fingerprint_of(settings, checkpoint, decoder)
+
+
+@pytest.mark.parametrize(("name", "settings", "expected"), PINNED, ids=[name for name, *_ in PINNED])
+def test_its_value_is_pinned(name, settings, expected, tmp_path, key_file, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_model(name, tmp_path / name)
+    monkeypatch.setattr("sameseed.core.fingerprint._version", lambda library: "1.0")
+    assert fingerprint(name, **settings) == expected
+
+
+def test_an_engine_reports_it(tiny_model):
+    assert load(tiny_model, max_model_len=100).fingerprint == fingerprint(tiny_model, max_model_len=100)
 
 
 def another_value(name, folder):
