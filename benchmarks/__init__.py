@@ -1,1 +1,1 @@
-"""Benchmarks. `python -m benchmarks --help` lists them."""
+"""Benchmarks. `python -m benchmarks` runs those in `cpu/`; the other commands are modules here."""

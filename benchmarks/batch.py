@@ -1,4 +1,4 @@
-"""`sameseed batch`: its throughput beside the engine's alone, and its memory at ten times the lines."""
+"""`sameseed batch`: its throughput against the bare engine's, and how its memory grows with the input."""
 
 import argparse
 import asyncio
@@ -44,7 +44,7 @@ def throughput(model: str, rounds: int) -> dict[str, Figures]:
         }
 
     def as_a_job() -> Figures:
-        bodies = ({"prompt": WORKLOAD.prompt()} | fields | WORKLOAD.settings for _ in range(THROUGHPUT_LINES))
+        bodies = ({"prompt": WORKLOAD.prompt()} | fields | WORKLOAD.sampling for _ in range(THROUGHPUT_LINES))
         started = time.monotonic()
         tokens, spent, _ = _job(model, bodies)
         return {"tokens/s": tokens / spent, "start and end, s": time.monotonic() - started - spent}
@@ -53,7 +53,7 @@ def throughput(model: str, rounds: int) -> dict[str, Figures]:
 
 
 def memory(model: str, tiny_model: str) -> dict[str, Figures]:
-    """A real job would take hours to reach the sizes at which a few bytes a line stand out from the noise."""
+    """Also runs with constant replies: a real job needs hours before a few bytes a line show in its RSS."""
 
     def real(count: int) -> int:
         _, spent, peak = _job(tiny_model, _short_lines(count))
@@ -78,7 +78,7 @@ def _growth(peak: Callable[[int], int], count: int) -> Figures:
 
 
 def _short_lines(count: int) -> Iterator[dict[str, object]]:
-    """With few distinct words, or this would measure the tokenizer's cache of them filling up."""
+    """Lines with few distinct words, so that the tokenizer's word cache does not add to the growth."""
     return ({"custom_id": f"request-{n}", "prompt": f"Line {n % 10}", "max_tokens": 1} for n in range(count))
 
 

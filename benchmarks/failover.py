@@ -35,24 +35,24 @@ def loaded_engines(server: Server) -> set[str]:
     return {labels["replica"] for name, labels, _ in server.metrics() if name == "ray_sameseed_slots"}
 
 
-def strike(server: Server, blow: signal.Signals, unbroken: list[object]) -> Figures:
+def fail_one_engine(server: Server, fault: signal.Signals, expected: list[object]) -> Figures:
     engines, loaded = set(server.replicas("EngineReplica")), loaded_engines(server)
     calls = [call.begun() for call in start_streams(server)]
-    struck = time.time()
-    next(iter(engines)).send_signal(blow)
+    signalled = time.time()
+    next(iter(engines)).send_signal(fault)
     newcomers: set[psutil.Process] = wait_for(
         lambda: set(server.replicas("EngineReplica")) - engines, pause=0.25
     )
     replaced = time.time()
-    if [call.choices() for call in calls] != unbroken or len(newcomers) != 1:
-        raise SystemExit(f"After {blow.name}, the replies differ from the unbroken run's.")
+    if [call.choices() for call in calls] != expected or len(newcomers) != 1:
+        raise SystemExit(f"After {fault.name}, the replies differ from the undisturbed run's.")
     wait_for(lambda: loaded_engines(server) - loaded, pause=0.5)
-    moved = resumptions(server, struck)
+    moved = resumptions(server, signalled)
     return {
         "streams moved": len(moved),
         "last one admitted again, s": max(moved),
         "longest pause that a client saw, s": max(b - a for call in calls for a, b in pairwise(call.times)),
-        "replacement started, s": replaced - struck,
+        "replacement started, s": replaced - signalled,
     }
 
 
@@ -60,12 +60,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     model = parser.parse_args().model
-    prompt_metrics = {"RAY_metrics_report_interval_ms": "1000"}
-    with serve(model, environment=prompt_metrics, replicas=2, threads=1, metrics_port=free_port()) as server:
-        unbroken: list[object] = [call.choices() for call in start_streams(server)]
+    frequent_metrics = {"RAY_metrics_report_interval_ms": "1000"}
+    with serve(
+        model, environment=frequent_metrics, replicas=2, threads=1, metrics_port=free_port()
+    ) as server:
+        expected: list[object] = [call.choices() for call in start_streams(server)]
         wait_for(lambda: len(loaded_engines(server)) == 2)
-        results = {blow.name: strike(server, blow, unbroken) for blow in (signal.SIGKILL, signal.SIGSTOP)}
-    show(f"{model}: all {STREAMS} replies equal the unbroken run's", results)
+        results = {
+            fault.name: fail_one_engine(server, fault, expected) for fault in (signal.SIGKILL, signal.SIGSTOP)
+        }
+    show(f"{model}: all {STREAMS} replies equal the undisturbed run's", results)
 
 
 if __name__ == "__main__":

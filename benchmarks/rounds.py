@@ -1,4 +1,4 @@
-"""Contenders take turns and each gets its median, since a machine's speed drifts."""
+"""Run the compared systems (contenders) in alternating rounds and take medians: a machine's speed drifts."""
 
 import statistics
 import time
@@ -9,22 +9,22 @@ from rich.console import Console
 from rich.table import Table
 
 Figures = dict[str, float]
-Samples = dict[str, dict[str, list[float]]]  # by contender and figure
+Readings = dict[str, dict[str, list[float]]]  # one value for each round, by contender and figure
 
 
 def alternate(contenders: Mapping[str, Callable[[], Figures]], rounds: int) -> dict[str, Figures]:
-    samples: Samples = {name: defaultdict(list) for name in contenders}
+    readings: Readings = {name: defaultdict(list) for name in contenders}
     for _ in range(rounds):
         for name, measure in contenders.items():
             for figure, value in measure().items():
-                samples[name][figure].append(value)
-    return medians(samples)
+                readings[name][figure].append(value)
+    return medians(readings)
 
 
-def medians(samples: Samples) -> dict[str, Figures]:
+def medians(readings: Readings) -> dict[str, Figures]:
     return {
         name: {figure: statistics.median(values) for figure, values in figures.items()}
-        for name, figures in samples.items()
+        for name, figures in readings.items()
     }
 
 

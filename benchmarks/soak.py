@@ -24,7 +24,7 @@ Body = dict[str, Any]
 CLIENTS = 12
 KILL_SECONDS = 60
 GROWTH_ALLOWED = 1.05
-HOLDINGS = ("num_requests_running", "num_requests_waiting", "pages_used", "bias_rows_used")
+USAGE_GAUGES = ("num_requests_running", "num_requests_waiting", "pages_used", "bias_rows_used")
 CONTROLS: list[Body] = [
     {"temperature": 0},
     {"top_p": 0.9, "top_k": 50},
@@ -45,10 +45,10 @@ MISTAKES: list[Body] = [
 ]
 
 
-def random_body(chance: random.Random) -> Body:
-    prompt = [7] * chance.choice([1, 64]) + [chance.randrange(3, 256) for _ in range(chance.randrange(1, 60))]
-    body = {"prompt": prompt, "seed": chance.randrange(1 << 32), "max_tokens": chance.randrange(20, 120)}
-    for control in chance.sample(CONTROLS, 2):
+def random_body(rng: random.Random) -> Body:
+    prompt = [7] * rng.choice([1, 64]) + [rng.randrange(3, 256) for _ in range(rng.randrange(1, 60))]
+    body = {"prompt": prompt, "seed": rng.randrange(1 << 32), "max_tokens": rng.randrange(20, 120)}
+    for control in rng.sample(CONTROLS, 2):
         body |= control
     return body
 
@@ -56,26 +56,26 @@ def random_body(chance: random.Random) -> Body:
 class Soak:
     def __init__(self, server: Server, faults: Faults) -> None:
         self.server = server
-        self.salt = faults.salt("slow")  # a tiny model's replies would be over before any kill could cut them
+        self.salt = faults.salt("slow")  # slows the engine, or replies would end before a kill could cut them
         bodies = [random_body(random.Random(seed)) for seed in range(100)]
         self.cases = [(body, Call(server, **body).choices()) for body in bodies]
 
     def client(self, seed: int, deadline: float) -> Counter[str]:
-        chance, outcomes = random.Random(seed), Counter[str]()
+        rng, outcomes = random.Random(seed), Counter[str]()
         while time.monotonic() < deadline:
-            outcomes[self.one_request(chance)] += 1
+            outcomes[self.one_request(rng)] += 1
         return outcomes
 
-    def one_request(self, chance: random.Random) -> str:
-        (body, expected), lot = chance.choice(self.cases), chance.random()
-        body = body | {"stream": chance.random() < 0.7, "cache_salt": self.salt}
-        if lot < 0.1:
-            call = Call(self.server, **chance.choice(MISTAKES))
+    def one_request(self, rng: random.Random) -> str:
+        (body, expected), roll = rng.choice(self.cases), rng.random()
+        body = body | {"stream": rng.random() < 0.7, "cache_salt": self.salt}
+        if roll < 0.1:
+            call = Call(self.server, **rng.choice(MISTAKES))
             return "refused rightly" if call.wait().status == 400 else "wrong"
-        if lot < 0.25:  # each with a bias list of its own, to fill the caches
-            bias = {str(token): chance.random() for token in range(100)}
+        if roll < 0.25:  # each with a bias list of its own, to fill the caches
+            bias = {str(token): rng.random() for token in range(100)}
             call = Call(self.server, **body | {"logit_bias": bias})
-            time.sleep(chance.random() / 4)
+            time.sleep(rng.random() / 4)
             call.leave()
             return "abandoned"
         call = Call(self.server, **body).wait()
@@ -93,7 +93,7 @@ def megabytes(processes: list[psutil.Process]) -> Figures:
 
 def run(server: Server, faults: Faults, minutes: int) -> bool:
     soak = Soak(server, faults)
-    spared = server.replicas("EngineReplica")[0]  # a leak in an engine that is killed would go unseen
+    spared = server.replicas("EngineReplica")[0]  # never killed, so that a memory leak can show in it
     proxy = next(each for each in server.processes() if "ProxyActor" in each.cmdline()[0])
     watched, memory = [spared, proxy, *server.replicas("Ingress")], {}
     deadline = time.monotonic() + 60 * minutes
@@ -106,7 +106,7 @@ def run(server: Server, faults: Faults, minutes: int) -> bool:
             time.sleep(KILL_SECONDS / 2)
             memory[f"minute {minute}"] = megabytes(watched)
     outcomes = sum((client.result() for client in clients), Counter[str]())
-    wait_for(lambda: not any(map(server.metric, HOLDINGS)), pause=1)
+    wait_for(lambda: not any(map(server.metric, USAGE_GAUGES)), pause=1)
     totals = {name: server.metric(f"{name}_total") for name in ("resumes", "num_preemptions")}
     show("Requests. No slot, page or bias row is still held.", {"count": {**outcomes, **totals}})
     show("Resident memory, MB", memory, transposed=True)

@@ -1,4 +1,4 @@
-"""Check that a real model's sampled replies fit their JSON schemas, and survive a cut at a random token.
+"""Check that a real model's sampled replies fit their JSON schemas, and continue unchanged after a cut.
 
     python -m benchmarks.structured_replies [MODEL]
 

@@ -1,4 +1,4 @@
-"""How surely the detector finds a real model's marks from text alone, and how often it flags other text.
+"""The watermark detector's p-values on a real model's text, and its false positive rate.
 
     python -m benchmarks.watermark_strength [--chart docs/watermark-strength.svg]
 
@@ -23,7 +23,7 @@ from sameseed.core.watermark import Detector
 
 KEY = 42
 LENGTHS = (10, 20, 30, 50, 75, 100, 150, 200)
-SURE = 1e-6
+STRONG_P = 1e-6
 SEQUENCES = 1000
 TASKS = ("Write a short story about {}.", "Write an essay about {}.")
 TOPICS = (
@@ -33,7 +33,7 @@ TOPICS = (
 CASES = (("gumbel", 1.0), ("dual_key_gumbel", 1.0), ("gumbel", 0.5))
 
 
-class Bench:
+class Experiment:
     def __init__(self, model: str, folder: Path) -> None:
         self.model, self.key_file = model, folder / "key"
         self.tokenizer = open_checkpoint(model).load_tokenizer()
@@ -58,7 +58,7 @@ class Bench:
         return detector.detect_text(text, self.tokenizer).p_value
 
     def strength(self, replies: list[list[int]], algorithm: str) -> np.ndarray:
-        """p for each of [lengths, replies]."""
+        """The p-values, as an array of shape [lengths, replies]."""
         detector = self.detector(KEY, algorithm)
         return np.array([[self.p_value(detector, reply[:length]) for reply in replies] for length in LENGTHS])
 
@@ -71,9 +71,9 @@ class Bench:
 
 
 def report_strength(label: str, p_values: np.ndarray) -> None:
-    print(f"\n{label}\n  tokens  median p  p <= 0.01  p < {SURE:g}")
+    print(f"\n{label}\n  tokens  median p  p <= 0.01  p < {STRONG_P:g}")
     for length, row in zip(LENGTHS, p_values, strict=True):
-        print(f"  {length:6}  {np.median(row):8.0e}  {(row <= 0.01).sum():9}  {(row < SURE).sum():9}")
+        print(f"  {length:6}  {np.median(row):8.0e}  {(row <= 0.01).sum():9}  {(row < STRONG_P).sum():9}")
 
 
 def report_false_alarms(label: str, p_values: np.ndarray) -> bool:
@@ -101,22 +101,24 @@ def draw(curves: dict[str, np.ndarray], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None})
 
 
-def measure(bench: Bench, chart: Path | None) -> bool:
+def measure(experiment: Experiment, chart: Path | None) -> bool:
     curves, passed = {}, []
     for algorithm, temperature in CASES:
         replies, label = (
-            bench.replies(algorithm, temperature=temperature),
+            experiment.replies(algorithm, temperature=temperature),
             f"{algorithm}, temperature {temperature}",
         )
-        curves[label] = bench.strength(replies, algorithm)
+        curves[label] = experiment.strength(replies, algorithm)
         report_strength(label, curves[label])
         if temperature == 1:
-            passed.append((curves[label][-1] < SURE).sum() >= 19)
-            passed.append(report_false_alarms("  wrong keys", bench.under_other_keys(replies, algorithm)))
-    unmarked = bench.replies("gumbel", temperature=1, watermarking=False)
-    curves["no mark"] = bench.strength(unmarked, "gumbel")
+            passed.append((curves[label][-1] < STRONG_P).sum() >= 19)
+            passed.append(
+                report_false_alarms("  wrong keys", experiment.under_other_keys(replies, algorithm))
+            )
+    unmarked = experiment.replies("gumbel", temperature=1, watermarking=False)
+    curves["no mark"] = experiment.strength(unmarked, "gumbel")
     report_strength("no mark", curves["no mark"])
-    passed.append(report_false_alarms("  any key", bench.under_other_keys(unmarked, "gumbel")))
+    passed.append(report_false_alarms("  any key", experiment.under_other_keys(unmarked, "gumbel")))
     if chart:
         draw(curves, chart)
     return all(passed)
@@ -128,7 +130,7 @@ def main() -> int:
     parser.add_argument("--chart", type=Path, help="where to draw strength against length")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        passed = measure(Bench(arguments.model, Path(folder)), arguments.chart)
+        passed = measure(Experiment(arguments.model, Path(folder)), arguments.chart)
     print("\nAll criteria are met." if passed else "\nA criterion is missed.")
     return not passed
 

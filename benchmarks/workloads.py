@@ -1,4 +1,4 @@
-"""The standard workloads. Prompts are fresh random ids, so that no cache can answer them."""
+"""The standard workloads. Prompts are fresh random ids, so that the prefix cache never hits."""
 
 import random
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ class Workload:
     requests: int
     prompt_tokens: int
     reply_tokens: int
-    settings: dict[str, Any] = field(default_factory=GREEDY.copy)
+    sampling: dict[str, Any] = field(default_factory=GREEDY.copy)
     bans: bool = False
 
     def prompt(self) -> list[int]:

@@ -1,1 +1,1 @@
-"""What both sides of the engine's boundary must agree on. Nothing here imports torch or Ray."""
+"""Types and rules that the frontend and the engine share. Nothing here imports torch or Ray."""

@@ -1,4 +1,4 @@
-"""The two ways in which we refuse: a request, or a start."""
+"""The two errors that users see: a refused request, and a failed startup."""
 
 from http import HTTPStatus
 
@@ -21,4 +21,4 @@ class RequestError(ValueError):
 
 
 class SetupError(ValueError):
-    """A model, a setting or the machine prevents the start. The message is one line."""
+    """Startup failed because of the model, a setting or the machine. The message is one line."""

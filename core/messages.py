@@ -1,15 +1,15 @@
-"""What goes into the engine and what comes out: token ids, with every default already resolved."""
+"""The engine's requests and outputs. They hold token ids, and every default is already resolved."""
 
 from typing import Literal
 
 from msgspec import Struct
 
 MAX_TOP_LOGPROBS = 20
-GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5  # a lower temperature means greedy decoding
 
 
 class PackedBias(Struct, frozen=True):
-    """A bias list in normal form: lists that mean the same are equal, digest included."""
+    """A `logit_bias` in canonical form: two lists with the same effect are equal, digest included."""
 
     digest: bytes
     bans: bytes  # little-endian bitmask, padded to whole 32-bit words: bit t bans token t
@@ -18,7 +18,7 @@ class PackedBias(Struct, frozen=True):
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
-    """The settings that the sampler kernel reads."""
+    """The sampling parameters of a request, as the sampler kernel reads them."""
 
     temperature: float = 1.0
     top_k: int = 0  # 0 is off
@@ -32,7 +32,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class Reasoning(Struct, frozen=True, kw_only=True):
-    """How a reply's reasoning is marked, and how long it may be."""
+    """The tokens that open and close a reply's reasoning, such as `<think>`, and its token budget."""
 
     start: tuple[int, ...]
     end: tuple[int, ...]
@@ -41,30 +41,30 @@ class Reasoning(Struct, frozen=True, kw_only=True):
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    """One choice of one prompt. With the model, it decides the reply."""
+    """One sequence to generate: one of a prompt's `n` choices. It and the model fully decide the reply."""
 
     id: str
     prompt: tuple[int, ...]
-    reply: tuple[int, ...] = ()  # the part of the reply that the caller already has
+    reply: tuple[int, ...] = ()  # tokens generated earlier, when a reply is continued
     seed: int
-    max_tokens: int  # of the whole reply, and within the room left in the context
+    max_tokens: int  # counts the tokens in `reply` too, and always fits in the context
     min_tokens: int = 0
     sampling: Sampling = Sampling()
-    bias: PackedBias | None = None  # presets, banned scripts and allowed ids are folded in
+    bias: PackedBias | None = None  # includes presets, banned scripts and allowed ids
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
-    skip_special_tokens: bool = True  # decides the text in which stop strings and bad words are sought
+    skip_special_tokens: bool = True  # also applies when matching stop strings and bad words
     bad_words: tuple[str, ...] = ()
-    grammar: str | None = None  # in llguidance's form
+    grammar: str | None = None  # in llguidance's format
     reasoning: Reasoning | None = None
-    logprobs: int | None = None  # how many alternatives to report beside each reply token
+    logprobs: int | None = None  # how many top logprobs to report for each reply token
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
 
 
 class Logprob(Struct, frozen=True, array_like=True):
-    """One token under the model's raw distribution."""
+    """One token's logprob, from the model's logits before any penalty, bias or temperature."""
 
     value: float
     rank: int  # 1 for the likeliest
@@ -73,11 +73,11 @@ class Logprob(Struct, frozen=True, array_like=True):
 
 class Finish(Struct, frozen=True):
     reason: Literal["stop", "length"]
-    matched: int | str | None = None  # the stop token or stop string; None for the model's own end token
+    matched: int | str | None = None  # the stop token or stop string; None for the model's EOS token
 
 
 class Failure(Struct, frozen=True):
-    """A `RequestError` in transit."""
+    """A `RequestError` as a message, which can be sent to another process."""
 
     message: str
     param: str | None = None
@@ -85,16 +85,16 @@ class Failure(Struct, frozen=True):
 
 
 class Output(Struct, kw_only=True, omit_defaults=True):
-    """What is new for one request. The last one has a `finish` or a `failure`."""
+    """What a request has produced since its previous output. Its last has a `finish` or a `failure`."""
 
     id: str
     tokens: list[int] = []
     logprobs: list[Logprob] = []  # one for each token, if asked for
-    prompt_logprobs: list[Logprob] = []  # from the prompt's second token; whole, in the first output
+    prompt_logprobs: list[Logprob] = []  # from the prompt's second token on; all in the first output
     finish: Finish | None = None
     failure: Failure | None = None
-    watermarked: bool = False  # the key chose one of `tokens`
-    cached_tokens: int = 0  # in the first output
+    watermarked: bool = False  # at least one of `tokens` was sampled with the watermark's noise
+    cached_tokens: int = 0  # prompt tokens found in the prefix cache; only in the first output
     accepted_drafts: int = 0
     rejected_drafts: int = 0
 
@@ -103,7 +103,7 @@ class Output(Struct, kw_only=True, omit_defaults=True):
         return self.finish is not None or self.failure is not None
 
     def extend(self, later: "Output") -> None:
-        """Absorb the same request's next output."""
+        """Append the same request's next output to this one."""
         self.tokens += later.tokens
         self.logprobs += later.logprobs
         self.finish, self.failure = later.finish, later.failure
@@ -113,7 +113,7 @@ class Output(Struct, kw_only=True, omit_defaults=True):
 
 
 class EngineStats(Struct, frozen=True, kw_only=True):
-    """What an engine holds now, and its totals since it started."""
+    """An engine's current load, and its counters since it started."""
 
     waiting: int
     slots_used: int

@@ -1,4 +1,4 @@
-"""Seeds, and the ids that follow from them."""
+"""A request's seeds, and other values derived from them, such as the ids of tool calls."""
 
 import hashlib
 import secrets
@@ -9,7 +9,7 @@ _BITS = 53  # JavaScript reads larger integers inexactly
 
 
 def choice_seeds(seed: int | None, count: int) -> list[int]:
-    """The seeds of one prompt's choices. Sent back alone, each gives its choice again."""
+    """A seed for each of a prompt's choices. Sent with `n=1`, each reproduces its own choice."""
     if seed is None or seed == -1:
         seed = secrets.randbits(_BITS)
     elif not -(2**63) <= seed < 2**64:
@@ -18,5 +18,5 @@ def choice_seeds(seed: int | None, count: int) -> list[int]:
 
 
 def derive(seed: int, *details: object) -> int:
-    """A 256-bit number that depends only on the arguments. A seed's sign does not count, only its bits."""
+    """A 256-bit number that depends only on the arguments. The seed is taken modulo 2**64."""
     return int.from_bytes(hashlib.sha256(repr((seed % 2**64, *details)).encode()).digest())

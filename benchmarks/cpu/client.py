@@ -25,7 +25,7 @@ def measure(url: str, name: str, model: str, llama: bool = False) -> Figures:
 
 
 def _body(workload: Workload, model: str, llama: bool) -> bytes:
-    body = workload.settings | {
+    body = workload.sampling | {
         "model": model,
         "prompt": workload.prompt(),
         "max_tokens": workload.reply_tokens,
@@ -33,7 +33,7 @@ def _body(workload: Workload, model: str, llama: bool) -> bytes:
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    if workload.bans:  # llama.cpp gets its fast form: an object costs it seconds
+    if workload.bans:  # llama.cpp gets pairs, because it takes seconds to parse a large object
         body["logit_bias"] = [[token, False] for token in BANNED] if llama else dict.fromkeys(BANNED, -100)
     if llama and "repetition_penalty" in body:
         body["repeat_penalty"] = body.pop("repetition_penalty")
@@ -42,7 +42,7 @@ def _body(workload: Workload, model: str, llama: bool) -> bytes:
 
 
 async def _send_all(url: str, bodies: list[bytes], clients: int) -> tuple[float, list[float], int]:
-    """The seconds for all, each request's seconds to its first event, and the tokens generated."""
+    """The total seconds, each request's seconds to its first event, and the tokens generated."""
     queue, waits, tokens = list(bodies), [], []
 
     async def client(session: aiohttp.ClientSession) -> None:

@@ -1,4 +1,4 @@
-"""The engine without HTTP or Ray: the workloads, marking, drafting, and a step's overhead."""
+"""The engine without HTTP or Ray: the workloads, watermarking, speculation, and a step's overhead."""
 
 import json
 import statistics
@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from benchmarks.rounds import Figures, Samples, alternate, medians, seconds
+from benchmarks.rounds import Figures, Readings, alternate, medians, seconds
 from benchmarks.workloads import BANNED, WORKLOADS, Workload
 from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.messages import Request, Sampling
@@ -60,13 +60,13 @@ def run_workloads(engine: Engine, names: list[str]) -> Figures:
 
 
 def wave_of(engine: Engine, workload: Workload) -> list[Request]:
-    """A request from each client."""
+    """One request from each of the workload's clients."""
     bans = json.dumps(dict.fromkeys(BANNED, -100) if workload.bans else {}).encode()
     request = partial(
         Request,
         max_tokens=workload.reply_tokens,
         ignore_eos=True,
-        sampling=Sampling(**workload.settings, watermarking=engine.watermark is not None),
+        sampling=Sampling(**workload.sampling, watermarking=engine.watermark is not None),
         bias=normalize(bans, engine.vocabulary.size),
     )
     return [request(id=str(n), seed=n, prompt=tuple(workload.prompt())) for n in range(workload.clients)]
@@ -95,8 +95,8 @@ def speculation(engine: Engine, model: str, rounds: int) -> dict[str, Figures]:
 def _in_lockstep(
     engines: dict[str, Engine], tasks: Mapping[str, Callable[[Engine], list[Request]]], rounds: int
 ) -> dict[str, Figures]:
-    """The engine that is behind takes each step. Between whole runs, drift would hide a few per cent."""
-    samples: Samples = {name: defaultdict(list) for name in engines}
+    """Interleave the engines' steps, since the machine drifts by more than a few per cent between runs."""
+    readings: Readings = {name: defaultdict(list) for name in engines}
     for _, task in product(range(rounds), tasks):
         for engine in engines.values():
             for request in tasks[task](engine):
@@ -107,12 +107,12 @@ def _in_lockstep(
             tokens[name] += sum(len(output.tokens) for output in engines[name].step())
             spent[name] += time.perf_counter() - start
         for name in engines:
-            samples[name][f"{task}, tokens/s"].append(tokens[name] / spent[name])
-    return medians(samples)
+            readings[name][f"{task}, tokens/s"].append(tokens[name] / spent[name])
+    return medians(readings)
 
 
 def overhead(engine: Engine, rounds: int) -> dict[str, Figures]:
-    """A decoding step's time, less that inside its captured kernels."""
+    """The time that a decode step spends outside its kernels."""
 
     def run(sequences: int) -> Figures:
         clock = _KernelClock(engine.decoder.kernels)

@@ -1,4 +1,4 @@
-"""What loading a model adds to a process's memory, beside the size of its weight files."""
+"""What loading a model adds to a process's memory, against the size of its weight files."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor

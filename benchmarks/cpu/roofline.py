@@ -1,4 +1,4 @@
-"""Each CPU kernel, over all the model's layers, beside the machine's measured bandwidth and FLOP/s."""
+"""Each CPU kernel, over all the model's layers, against the machine's measured bandwidth and FLOP/s."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The sampler alone, beside transformers' processors: penalties, 65,929 bans and top-p on 32 long rows."""
+"""The sampler alone, against transformers' processors: penalties, 65,929 bans and top-p on 32 rows."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""The workloads over HTTP. A server runs only during its own turn, so that it costs the others nothing."""
+"""The workloads over HTTP. A server runs only during its own turn, so that it takes no CPU from others."""
 
 import shlex
 import subprocess
@@ -45,7 +45,7 @@ class Peer:
 
 def measure_ours(model: str, workloads: list[str]) -> Figures:
     start = time.perf_counter()
-    with redirect_stdout(None), serve(model) as server:  # which would print the server's log
+    with redirect_stdout(None), serve(model) as server:  # `serve` prints the server's log
         ready = time.perf_counter() - start
         figures = _run(server.url, model, workloads)
         (replica,) = server.replicas("EngineReplica")

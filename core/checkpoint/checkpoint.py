@@ -29,7 +29,7 @@ SMALL_FILES = (
     "additional_chat_templates/*.jinja",
     WEIGHT_INDEX,
 )
-# What transformers assumes of a config that leaves it out, as those of Gemma 3 do.
+# transformers' default context lengths, for configs that state none (Gemma 3's do not).
 UNSTATED_CONTEXTS = {"gemma3": 131072, "gemma3_text": 131072, "gpt2": 1024}
 
 
@@ -68,7 +68,7 @@ class Checkpoint:
         return max_model_len or own
 
     def load_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer  # takes seconds, and the engine does without it
+        from transformers import AutoTokenizer  # slow to import, and the engine does not need it
 
         try:
             return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
@@ -77,7 +77,7 @@ class Checkpoint:
 
 
 def open_checkpoint(model: str, revision: str | None = None, *, weights: bool = False) -> Checkpoint:
-    """Find `model`, downloading its small files if need be, and with `weights` the large ones too."""
+    """Find `model`, downloading its config and tokenizer if needed, and with `weights` its weights too."""
     # Unlike pathlib, os.path does not raise on an unknown user or on a name that is too long.
     path = os.path.expanduser(model)  # noqa: PTH111
     is_folder = os.path.isdir(path)  # noqa: PTH112
@@ -102,7 +102,7 @@ def open_checkpoint(model: str, revision: str | None = None, *, weights: bool = 
 
 
 def _download(model: str, revision: str | None, files: Sequence[str]) -> Path:
-    """If the hub cannot be reached, its client answers from the cache."""
+    """Download `files`. If the hub is unreachable, huggingface_hub falls back to its local cache."""
     from huggingface_hub import errors, snapshot_download
 
     if model.startswith(("/", ".", "~")):
@@ -170,7 +170,7 @@ def _own_context_length(config: dict[str, Any]) -> int | None:
     kind, factor = rope.get("rope_type", rope.get("type")), rope.get("factor") or 1
     if kind == "yarn":
         return int(max(length, (rope.get("original_max_position_embeddings") or length) * factor))
-    # Gemma 3, like the llama3 kind, states the length after scaling.
+    # Gemma 3's configs, like those with llama3 RoPE, state a length that is already scaled.
     if kind == "linear" and not str(config.get("model_type")).startswith("gemma3"):
         return int(length * factor)
     return int(length)

@@ -1,4 +1,4 @@
-"""Which models we serve. Light enough to be asked before anything is downloaded or imported."""
+"""The supported model families. The check needs only config.json: no weights, and no heavy import."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The hash of a file's whole content. That of a large file is remembered until the file changes."""
+"""The SHA-256 of a file. A large file's hash is cached on disk until the file changes."""
 
 import hashlib
 import os
@@ -14,14 +14,14 @@ def file_hash(path: Path) -> bytes:
         return _read(path)
     identity = (path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    note = Path(caches, "sameseed", "hashes", hashlib.sha256(repr(identity).encode()).hexdigest())
+    entry = Path(caches, "sameseed", "hashes", hashlib.sha256(repr(identity).encode()).hexdigest())
     with suppress(OSError):
-        if len(digest := note.read_bytes()) == hashlib.sha256().digest_size:  # else it is being written
+        if len(digest := entry.read_bytes()) == hashlib.sha256().digest_size:  # else it is half-written
             return digest
     digest = _read(path)
-    with suppress(OSError):  # without a cache, each start only takes longer
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_bytes(digest)
+    with suppress(OSError):  # with no writable cache, startup is only slower
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        entry.write_bytes(digest)
     return digest
 
 

@@ -1,4 +1,4 @@
-"""The server's settings: what they are, how they are spelled, and where they are read from."""
+"""The server's settings: their declarations, and how they are read and validated."""
 
 from sameseed.core.settings.scopes import Scope
 from sameseed.core.settings.settings import DEFAULT_MODEL, Settings

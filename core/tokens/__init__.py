@@ -1,1 +1,1 @@
-"""Tokens as bytes, as text and as sets, which the frontend and the engine must read alike."""
+"""Tokens as bytes, text and bitmasks. The frontend and the engine share this code, so that they agree."""

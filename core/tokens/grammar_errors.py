@@ -11,6 +11,6 @@ def explain(error: str) -> str:
 
 
 def brief(message: str) -> str:
-    """The middle goes, since a message that quotes a long pattern gives its reason last."""
+    """Shorten a message by cutting its middle, since its reason often follows a long quoted pattern."""
     message, half = " ".join(message.split()), MAX_ERROR_LENGTH // 2
     return message if len(message) <= MAX_ERROR_LENGTH else f"{message[:half]} ... {message[-half:]}"

@@ -1,4 +1,4 @@
-"""Find out how a model marks its reasoning."""
+"""Reasoning markers: the strings, such as `<think>` and `</think>`, around a model's reasoning."""
 
 from collections.abc import Sequence
 
@@ -30,7 +30,7 @@ class Markers:
         return Reasoning(start=self._start_ids, end=self._end_ids, opened=opened, max_tokens=max_tokens)
 
     def _is_open(self, prompt: Sequence[int]) -> bool:
-        """Whether the prompt's last turn leaves reasoning open. A marker in an earlier turn does not."""
+        """Whether the prompt ends inside reasoning. Only the last turn counts: special tokens end turns."""
         boundaries = self._vocabulary.special.difference(self._start_ids, self._end_ids)
         first = len(prompt)
         while first > 0 and prompt[first - 1] not in boundaries:
@@ -58,7 +58,7 @@ def find_markers(template: str | None, vocabulary: Vocabulary, settings: Setting
     if start is not None or end is not None:
         raise SetupError("reasoning_start and reasoning_end must be set together")
     for start, end in KNOWN_MARKERS:
-        # A template that only opens the reasoning, or only strips it from the history, names one of the two.
+        # One marker is enough: some templates only open reasoning, or only strip it from past turns.
         if template and (start in template or end in template):
             return Markers(start, end, vocabulary)
     return None

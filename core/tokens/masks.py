@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Mask = NDArray[np.uint32]
-Flags = NDArray[np.bool_]
+Flags = NDArray[np.bool_]  # the same set, with one boolean for each token
 
 
 def pack(flags: Flags) -> Mask:

@@ -1,4 +1,4 @@
-"""The normal form of a bias list."""
+"""Build a `PackedBias`, the canonical form of a `logit_bias`."""
 
 import hashlib
 
@@ -10,11 +10,11 @@ from sameseed.core.messages import PackedBias
 from sameseed.core.tokens.masks import Flags, pack
 
 
-def pack_bias(banned: Flags, named: Flags, values: NDArray[np.float32], param: str) -> PackedBias | None:
-    """Pack arrays over the vocabulary: who is banned, who has a bias, and how much. A ban beats a bias."""
+def pack_bias(banned: Flags, biased: Flags, values: NDArray[np.float32], param: str) -> PackedBias | None:
+    """Each array has an entry for every token. A ban overrides a bias. Returns None if there is neither."""
     if banned.all():
         raise RequestError(f"{param} leaves no token: the whole vocabulary is banned", param)
-    ids = np.flatnonzero(named & ~banned)
+    ids = np.flatnonzero(biased & ~banned)
     if not len(ids) and not banned.any():
         return None
     biases = values[ids] + np.float32(0)  # turns -0.0 into 0.0

@@ -1,4 +1,4 @@
-"""Seek strings in a text that arrives piece by piece."""
+"""Search streamed text for any of several strings, such as stop strings."""
 
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -6,10 +6,10 @@ from typing import AnyStr, Generic
 
 
 class Phrases(Generic[AnyStr]):
-    """The only state of a search is its *tail*: the longest end of the text that could grow into a phrase.
+    """A search's only state is its *tail*: the longest suffix of the text that could grow into a phrase.
 
-    That is the state of an Aho-Corasick automaton. Sorted phrases stand in for its trie, which a request
-    would otherwise have to build.
+    That is the state of an Aho-Corasick automaton. Bisecting the sorted phrases replaces its trie, which
+    would have to be built for every request.
     """
 
     def __init__(self, phrases: Iterable[AnyStr]) -> None:
@@ -26,7 +26,7 @@ class Phrases(Generic[AnyStr]):
         return text[:0]
 
     def find(self, tail: AnyStr, new: AnyStr) -> tuple[AnyStr, int] | None:
-        """The phrase that ends first in `new`, the longest of several, and how much of `new` follows it."""
+        """The phrase that ends first in `new` (the longest on a tie), and the length of `new` after it."""
         text = tail + new
         matches = [
             (start + len(phrase), start, phrase)

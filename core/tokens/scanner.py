@@ -1,4 +1,7 @@
-"""Read a reply token by token. The engine and the renderer both do, so they cannot disagree on it."""
+"""Scan a reply token by token for stop conditions and reasoning markers.
+
+The engine and the frontend's renderer both use this scanner, so they agree on where a reply ends.
+"""
 
 from codecs import utf_8_decode
 from typing import Literal
@@ -13,31 +16,32 @@ from sameseed.core.tokens.vocabulary import Vocabulary
 Phase = Literal["opening", "reasoning", "answer"]
 
 MAX_LEADING_WHITESPACE = 16
-# Tokens that each finish one character and begin another must not put off the end marker for ever.
+# A forced end marker waits for the current UTF-8 character to finish, but for at most this many tokens:
+# each token could finish one character and begin the next.
 MAX_WAIT_FOR_CHARACTER = 8
 END, LENGTH = Finish("stop"), Finish("length")
 
 
 class Cursor(Struct, gc=False):
-    """All that matters of a reply so far. A shallow copy is a snapshot. Offsets count characters."""
+    """The scanner's state after some tokens. A shallow copy is a snapshot. Offsets count characters."""
 
     phase: Phase
     tokens: int = 0
     finish: Finish | None = None
-    length: int = 0  # of the complete characters
-    unfinished: bytes = b""  # the start of the next character
-    stop_tail: str = ""
-    stop_span: tuple[int, int] | None = None
-    marker_tail: str = ""
-    reasoning_from: int | None = None  # the end of the start marker
-    closing_span: tuple[int, int] | None = None  # of the end marker
+    length: int = 0  # complete characters so far
+    unfinished: bytes = b""  # the first bytes of an incomplete UTF-8 character
+    stop_tail: str = ""  # trailing text that could still become a stop string
+    stop_span: tuple[int, int] | None = None  # where a stop string matched
+    marker_tail: str = ""  # trailing text that could still become a reasoning marker
+    reasoning_from: int | None = None  # where the start marker ends
+    closing_span: tuple[int, int] | None = None  # where the end marker is
     reasoning_tokens: int = 0
-    forcing: int | None = None  # which of the end marker's tokens has to come next
-    capped: bool = False
+    forcing: int | None = None  # once the budget is spent, the index of the end marker's token to force next
+    capped: bool = False  # the budget forced the reasoning to end
 
 
 class Scanner:
-    """Moves cursors. `render=False` skips the decoding unless a stop string or a marker needs it."""
+    """Advances a `Cursor`. With `render=False`, text is decoded only for stop strings and markers."""
 
     def __init__(self, request: Request, vocabulary: Vocabulary, *, render: bool) -> None:
         self._min_tokens, self._max_tokens = request.min_tokens, request.max_tokens
@@ -46,11 +50,11 @@ class Scanner:
         self._endings = {token: Finish("stop", token) for token in request.stop_token_ids}
         if not request.ignore_eos:
             self._endings |= dict.fromkeys(vocabulary.end_tokens, END)
-        self._markers = _Markers(request.reasoning, self._pieces) if request.reasoning else None
-        self._decodes = bool(render or self._stops.sorted or self._markers)
+        self._tracker = _ReasoningTracker(request.reasoning, self._pieces) if request.reasoning else None
+        self._decodes = bool(render or self._stops.sorted or self._tracker)
 
     def start(self) -> Cursor:
-        cursor = self._markers.start() if self._markers else Cursor("answer")
+        cursor = self._tracker.start() if self._tracker else Cursor("answer")
         if self._max_tokens <= 0:
             cursor.finish = LENGTH
         return cursor
@@ -67,13 +71,13 @@ class Scanner:
         return text
 
     def _read(self, cursor: Cursor, token: int) -> str:
-        markers = self._markers if cursor.phase != "answer" else None
-        symbol = markers.symbols.get(token, "") if markers else ""
+        tracker = self._tracker if cursor.phase != "answer" else None
+        symbol = tracker.symbols.get(token, "") if tracker else ""
         data = cursor.unfinished + self._pieces[token]
         text, used = utf_8_decode(data, "replace", bool(symbol))
         cursor.unfinished = data[used:]
         cursor.length += len(text)
-        answer = markers.read(cursor, token, text + symbol) if markers else text
+        answer = tracker.read(cursor, token, text + symbol) if tracker else text
         if answer and self._stops.sorted:
             self._seek_stop(cursor, answer)
         return text
@@ -86,12 +90,13 @@ class Scanner:
         cursor.stop_tail = self._stops.tail(cursor.stop_tail + text)
 
 
-class _Markers:
-    """Finds the reasoning's markers in the text, whichever tokens spell them, and keeps to its budget."""
+class _ReasoningTracker:
+    """Finds the reasoning markers in the text, whichever tokens spell them, and enforces the budget."""
 
     def __init__(self, reasoning: Reasoning, pieces: tuple[bytes, ...]) -> None:
         self._reasoning, self._pieces = reasoning, pieces
-        # A marker's skipped tokens have no text to seek, so lone surrogates, never in text, stand for them.
+        # A marker may be a special token, which `skip_special_tokens` leaves without text. Each such token
+        # is matched as a *symbol* instead: a lone surrogate, which decoded text never contains.
         skipped = sorted({token for token in reasoning.start + reasoning.end if not pieces[token]})
         self.symbols = {token: chr(0xD800 + index) for index, token in enumerate(skipped)}
         self._start, self._end = self._spell(reasoning.start), self._spell(reasoning.end)
@@ -151,7 +156,7 @@ class _Markers:
         if budget is None or cursor.phase != "reasoning" or cursor.forcing is not None:
             return
         if cursor.reasoning_tokens >= budget + (MAX_WAIT_FOR_CHARACTER if cursor.unfinished else 0):
-            # Where the model has begun the marker by itself, only the rest is forced.
+            # If the model has already begun the end marker, force only the rest of it.
             written = (n for n in range(len(end)) if self._spell(end[:n]) == cursor.marker_tail)
             cursor.forcing = next(written, 0)
 
@@ -167,4 +172,5 @@ class _Markers:
 
 
 def without_symbols(text: str) -> str:
+    """Drop the lone surrogates that stand in for a marker's special tokens."""
     return text if text.isascii() else text.encode(errors="ignore").decode()

@@ -1,8 +1,8 @@
-"""Text to token ids, without holding the GIL and without reading far into a text that cannot fit."""
+"""Text to token ids. It releases the GIL, and can tell that a huge text is too long from a part of it."""
 
 from typing import Any
 
-# Ordinary text needs about four characters for a token, so few prompts that fit are longer than this.
+# Generous: ordinary text has about four characters for each token.
 _CHARACTERS_FOR_A_TOKEN = 16
 _MARGIN = 4096  # characters; the tokens next to a cut may differ from those of the whole text
 
@@ -10,7 +10,7 @@ _MARGIN = 4096  # characters; the tokens next to a cut may differ from those of 
 class Tokenizer:
     def __init__(self, pretrained: Any, config: dict[str, Any], size: int) -> None:
         self.pretrained = pretrained
-        # transformers' wrapper reconfigures the backend on each call, which threads cannot share.
+        # transformers' wrapper reconfigures the backend on each call, which is not thread-safe.
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -20,7 +20,7 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         ids: list[int] = self._encoding(text, add_special_tokens).ids
         if add_special_tokens and ids[:2] == [self.bos, self.bos] and self._adds_bos():
-            del ids[0]  # the text, often a rendered chat, brought its own
+            del ids[0]  # the text, often a rendered chat, already began with BOS
         return ids
 
     def decode(self, ids: list[int]) -> str:
@@ -28,8 +28,8 @@ class Tokenizer:
         text: str = self._backend.decode_batch([ids], skip_special_tokens=False)[0]
         return text
 
-    def ample_part(self, text: str, tokens: int, from_end: bool = False) -> tuple[str, int] | None:
-        """A start or end of a huge text with well over `tokens` tokens, and their number, if there is one."""
+    def overlong_part(self, text: str, tokens: int, from_end: bool = False) -> tuple[str, int] | None:
+        """A prefix (or suffix) of `text` with well over `tokens` tokens, and its token count, if any."""
         length = _CHARACTERS_FOR_A_TOKEN * tokens + _MARGIN
         while length < len(text):
             part = text[-length:] if from_end else text[:length]

@@ -1,4 +1,4 @@
-"""Every token's own bytes: all that rendering, stop strings, bans and grammars need of a tokenizer."""
+"""The bytes of every token (its *piece*). Detokenizing, stop strings, bans and grammars need no more."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
 class Vocabulary:
-    """`special` tokens are those that `skip_special_tokens` leaves out. End tokens are always among them."""
+    """`special` tokens are those that `skip_special_tokens` leaves out. They include the end (EOS) tokens."""
 
     def __init__(
         self,
@@ -33,16 +33,16 @@ class Vocabulary:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Vocabulary":
         tokenizer = checkpoint.read_json("tokenizer.json") or _converted_tokenizer(checkpoint)
-        settings = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json(
+        declared = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json(
             "tokenizer_config.json"
         )
         try:
-            added = _added_tokens(tokenizer, settings)
+            added = _added_tokens(tokenizer, declared)
             ids = _model_ids(tokenizer["model"]) | {token["content"]: token["id"] for token in added}
             pieces = _pieces(tokenizer, ids, added)[: checkpoint.text_config.get("vocab_size")]
         except (KeyError, TypeError) as error:
             raise SetupError(f"the tokenizer of {checkpoint.name!r} is malformed: {error!r}") from error
-        named = {key: ids[name] for key in NAMED_TOKENS if (name := _name(settings.get(key))) in ids}
+        named = {key: ids[name] for key in NAMED_TOKENS if (name := _name(declared.get(key))) in ids}
         special = {token["id"] for token in added if token.get("special")} | set(named.values())
         configs = (checkpoint.config, checkpoint.text_config, checkpoint.generation_config)
         ends = [named.get("eos_token"), *(config.get("eos_token_id") for config in configs)]
@@ -66,7 +66,7 @@ class Vocabulary:
         return b"".join(pieces[token] for token in tokens).decode(errors="replace")
 
     def spell(self, data: bytes) -> list[int]:
-        """Tokens whose own bytes make `data`, the longest first. Bytes that no token has are left out."""
+        """Tokenize `data` by greedy longest match. Bytes that no token covers are skipped."""
         tokens, start = [], 0
         while start < len(data):
             ends = range(min(len(data), start + self.longest), start, -1)
@@ -82,12 +82,12 @@ class Vocabulary:
 
     @cached_property
     def _by_piece(self) -> dict[bytes, int]:
-        # The later id wins, since byte fallbacks come before the pieces that they duplicate.
+        # On a duplicate the higher id wins, which prefers an ordinary token to its byte fallback.
         return {piece: token for token, piece in enumerate(self.pieces)}
 
 
 def _converted_tokenizer(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The content of tokenizer.json for a model that only has older files."""
+    """The content of tokenizer.json for a model that has only the older tokenizer files."""
     if not any((checkpoint.folder / name).exists() for name in ("tokenizer.model", "vocab.json")):
         raise SetupError(f"model {checkpoint.name!r} has no tokenizer.json")
     backend = getattr(checkpoint.load_tokenizer(), "backend_tokenizer", None)
@@ -101,9 +101,9 @@ def _model_ids(model: dict[str, Any]) -> dict[str, int]:
     return vocab if isinstance(vocab, dict) else {name: token for token, (name, _score) in enumerate(vocab)}
 
 
-def _added_tokens(tokenizer: dict[str, Any], settings: dict[str, Any]) -> list[dict[str, Any]]:
+def _added_tokens(tokenizer: dict[str, Any], declared: dict[str, Any]) -> list[dict[str, Any]]:
     added = {token["id"]: token for token in tokenizer.get("added_tokens") or ()}
-    for key, token in (settings.get("added_tokens_decoder") or {}).items():
+    for key, token in (declared.get("added_tokens_decoder") or {}).items():
         added[int(key)] = token | {"id": int(key)}
     return list(added.values())
 

@@ -1,4 +1,4 @@
-"""The watermark's keys and its detector. The sampler kernels make the marks."""
+"""The watermark's keys and its detector. The sampler kernels apply the watermark."""
 
 from sameseed.core.watermark.detector import Detection, Detector, detect_watermark
 from sameseed.core.watermark.keys import read_keys

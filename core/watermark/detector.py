@@ -1,4 +1,4 @@
-"""Tell whether tokens were drawn with a watermark key. This needs no model weights."""
+"""Test whether tokens were sampled with a watermark key. This needs no model weights."""
 
 import os
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ class Detector:
         return Detection(score, p_value, len(tokens), p_value <= FALSE_POSITIVE_RATE)
 
     def detect_text(self, text: str, tokenizer: Any) -> Detection:
-        """Score a reply's text. Where it tokenizes otherwise than it was written, some evidence is lost."""
+        """Score a reply's text. Evidence is lost where it tokenizes differently from the sampled ids."""
         text = text.encode(errors="replace").decode()  # tokenizers refuse lone surrogates
         return self.detect(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
@@ -93,7 +93,7 @@ def _as_array(token_ids: Sequence[int]) -> NDArray[np.int64]:
 
 
 def _first_occurrences(tokens: NDArray[np.int64], width: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Each context once, and the token after it. A repeat would count the same evidence again."""
+    """Each distinct context, and the token after its first occurrence. Repeats are not new evidence."""
     padded = np.concatenate([np.full(width, -1), tokens])
     contexts = np.lib.stride_tricks.sliding_window_view(padded, width)[:-1]
     as_strings = contexts.astype(np.int32, order="C").view(f"V{4 * width}").ravel()

@@ -1,4 +1,4 @@
-"""Recover a reply from a file, as editors and shells on any system save it."""
+"""Read the input of `sameseed detect`: a reply's text or token ids, however an editor or shell saved it."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from typing import Literal
 
 from sameseed.core.errors import RequestError
 
-# Windows-1252 shows as a few bytes that are not UTF-8. Many mean some other encoding, which we do not guess.
+# A few invalid UTF-8 bytes are read as Windows-1252. More than this share means an encoding we do not guess.
 MAX_STRAY_SHARE = 0.1
 WINDOWS_1252 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(0x80, 0x100)}
 IDS_FIELD = re.compile(r'"token_ids"\s*:\s*(\[[^\]]*\]?|\w*)')
@@ -29,7 +29,7 @@ def read_reply(data: bytes, read_as: Literal["auto", "text", "ids"], encoding: s
         # A damaged list of ids must be refused. Scored as text, it would pass for unmarked.
         if fields or read_as == "ids" or 2 * sum(bool(NUMBER.fullmatch(item)) for item in items) > len(items):
             return [_token_id(item) for item in items or [""]]
-    # Undo what editors and web pages do to text, and models hardly ever.
+    # Editors and web pages add decomposed accents, no-break spaces and trailing whitespace. Models rarely do.
     return unicodedata.normalize("NFC", text).replace("\xa0", " ").rstrip()
 
 
@@ -48,7 +48,8 @@ def _decode(data: bytes, encoding: str | None) -> str:
 
 def _unicode_form(data: bytes) -> str:
     found = json.detect_encoding(data)
-    # That goes by the first characters only. UTF-16 with no mark has zero bytes beside any ASCII further on.
+    # That reads only the first bytes, so it misses UTF-16 that has no BOM and starts outside ASCII.
+    # Such text has a zero byte in each ASCII character, always on the same side.
     first_halves, second_halves = data[0::2].count(0), data[1::2].count(0)
     if found == "utf-8" and abs(first_halves - second_halves) > len(data) // 8:
         return "utf-16-be" if first_halves > second_halves else "utf-16-le"

@@ -1,4 +1,4 @@
-"""The tail of the gamma distribution, which is all that the detector would need of SciPy."""
+"""The gamma distribution's upper tail, written here so that the detector does not depend on SciPy."""
 
 import math
 from itertools import count

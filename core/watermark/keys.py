@@ -1,4 +1,4 @@
-"""Read the watermark's key. No message here may show any of the file's content."""
+"""Read the watermark's key. Error messages must never quote the key file."""
 
 import hashlib
 import json

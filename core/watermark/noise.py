@@ -1,4 +1,4 @@
-"""The keyed noise of a token in its context, for many positions at once."""
+"""The watermark's noise in NumPy: a hash of the key, the context and the token (docs/watermarking.md)."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ def philox(counter: Words, low: Words | int, high: int) -> Words:
 
 
 def words(key: int, contexts: NDArray[np.int64], tokens: NDArray[np.int64]) -> Words:
-    """One word for each token. `contexts` is [positions, width], oldest first, with -1 for no token."""
+    """A random word per token. `contexts` is [positions, width], oldest first, with -1 for no token."""
     count, width = contexts.shape
     low, high = key & LOW, key >> 32
     state = np.repeat(np.array([[CONTEXT_DOMAIN], [width], [0], [0]], np.uint64), count, axis=1)
@@ -37,5 +37,5 @@ def words(key: int, contexts: NDArray[np.int64], tokens: NDArray[np.int64]) -> W
 
 
 def uniforms(words: Words) -> NDArray[np.float32]:
-    """Strictly between 0 and 1."""
+    """Map random words to floats strictly between 0 and 1."""
     return (((words >> 8) + 1) / (2**24 + 1)).astype(np.float32)

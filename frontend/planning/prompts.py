@@ -39,8 +39,8 @@ class PromptEncoder:
         text = prompt if isinstance(prompt, str) else self._render(prompt)
         if not self._keep:
             self._refuse_if_far_too_long(text)
-        elif ample := tokenizer.ample_part(text, self._keep, self._keeps_end):
-            text = ample[0]
+        elif overlong := tokenizer.overlong_part(text, self._keep, self._keeps_end):
+            text = overlong[0]
         ids = tokenizer.encode(text, add_special_tokens)
         return [tokenizer.bos] if not ids and tokenizer.bos is not None else ids
 
@@ -53,8 +53,8 @@ class PromptEncoder:
         """Tokenizing megabytes takes seconds, and a fraction of them shows that they cannot fit."""
         if (fewest := len(text) // self._model.vocabulary.longest) > 2 * self._context:
             raise self._too_long(fewest, _LOWER_BOUND)
-        if ample := self._model.tokenizer.ample_part(text, self._context):
-            raise self._too_long(ample[1], _LOWER_BOUND)
+        if overlong := self._model.tokenizer.overlong_part(text, self._context):
+            raise self._too_long(overlong[1], _LOWER_BOUND)
 
     def _too_long(self, count: int, detail: str = "", field: str | None = None) -> RequestError:
         # LangChain and LiteLLM recognise these words.

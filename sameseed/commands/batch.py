@@ -39,7 +39,7 @@ def batch(
 
 
 def _for_a_batch(settings: Settings) -> Settings:
-    if "api_key" in read_environment():  # a node that also serves HTTP has its key there for every process
+    if "api_key" in read_environment():  # on a node that also serves HTTP, every process inherits it
         settings = replace(settings, api_key=())
     refuse_outside(settings, Scope.BATCH, "in a batch job, which serves no HTTP")
-    return replace(settings, request_timeout=None)  # it would count a line's wait for a slot
+    return replace(settings, request_timeout=None)  # or a line could time out while it only waits for a slot

@@ -1,4 +1,4 @@
-"""`sameseed check`: try the promise of one answer on this hardware."""
+"""`sameseed check`: verify that replies are deterministic on this hardware."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @with_settings(names_in(Scope.CHECK), model_argument=True)
 def check(settings: Settings) -> None:
-    """Compare each kernel with the reference, and each reply with itself however it is scheduled."""
+    """Compare each kernel with the reference, and check that scheduling never changes a reply."""
     from sameseed.core.checkpoint import open_checkpoint
     from sameseed.core.tokens.vocabulary import Vocabulary
     from sameseed.workers.check.suites import check_fully
@@ -33,7 +33,7 @@ def check(settings: Settings) -> None:
 
 
 def report(findings: Iterable["Finding"]) -> bool:
-    """Print each row as soon as it is known, and return whether all hold."""
+    """Print each row as soon as it is known, and return whether all checks passed."""
     verdicts = []
     for finding in findings:
         verdicts.append(finding.holds)

@@ -19,7 +19,9 @@ def _setting(name: str) -> Any:
 
 def detect(
     file: Annotated[str, typer.Argument(help="A reply's text or token ids. - reads standard input.")],
-    model: Annotated[str | None, typer.Option(help="Hub name or folder, for its tokenizer.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="The model's hub name or folder, for its tokenizer.")
+    ] = None,
     revision: Annotated[str | None, typer.Option(help="The hub's branch, tag or commit.")] = None,
     watermark_key_file: Annotated[str | None, typer.Option(help="A file with the server's key.")] = None,
     watermark_algorithm: Annotated[str | None, _setting("watermark_algorithm")] = None,
@@ -27,9 +29,9 @@ def detect(
     watermark_context_width: Annotated[str | None, _setting("watermark_context_width")] = None,
     config: Annotated[Path | None, typer.Option(help="The server's YAML settings.")] = None,
     read_as: Annotated[
-        Literal["auto", "text", "ids"], typer.Option(help="auto takes a file of mostly numbers for ids.")
+        Literal["auto", "text", "ids"], typer.Option(help="auto reads mostly numbers as token ids.")
     ] = "auto",
-    encoding: Annotated[str | None, typer.Option(help="The file's, if it is not Unicode.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="The file's encoding, if not Unicode.")] = None,
 ) -> None:
     """Look for a watermark in one reply, and print the result as JSON. Loads no model weights."""
     from sameseed.core.checkpoint import open_checkpoint
@@ -55,7 +57,7 @@ def detect(
         elif model or config or "model" in read_environment():
             tokenizer = open_checkpoint(settings.model, settings.revision).load_tokenizer()
             detection = detector.detect_text(reply, tokenizer)
-        else:  # with the default model's tokenizer, another model's mark would be missed in silence
+        else:  # the default model's tokenizer would silently miss another model's watermark
             raise RequestError("it holds text, so give --model, whose tokenizer is needed")
     except (OSError, RequestError) as error:
         reason = error.strerror if isinstance(error, OSError) else error

@@ -44,7 +44,7 @@ def with_settings(names: Iterable[str], *, model_argument: bool = False) -> Call
 
 
 def spell_out_switches(arguments: list[str]) -> Iterator[str]:
-    """Accept `--prefix-cache` and `--no-prefix-cache` beside `--prefix-cache false`."""
+    """Accept `--prefix-cache` and `--no-prefix-cache` as well as `--prefix-cache false`."""
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
         if argument in SWITCHES and following.lower() not in BOOLEANS:
             yield f"{argument}=true"
@@ -68,7 +68,7 @@ def _model_argument() -> inspect.Parameter:
 
 
 def _flag(info: SettingInfo) -> inspect.Parameter:
-    # Values stay text here, so that a flag is read exactly as its environment variable is.
+    # Values stay text here, so that a flag is parsed exactly as its environment variable is.
     flag = typer.Option(
         info.flag, metavar="VALUE", help=_help(info), rich_help_panel=info.heading, show_default=False
     )

@@ -31,7 +31,7 @@ def _serve(settings: Settings) -> None:
     checkpoint = check_model(settings, weights=settings.ray_address is None)
     say("Joining the Ray cluster" if settings.ray_address else "Starting Ray")
     with connected(settings):
-        # Ray reads the environment that `connected` prepares when it is first imported.
+        # Imported late: Ray reads its environment variables on import, and `connected` sets them.
         from sameseed.deployments.app import http_application
         from sameseed.deployments.cluster.launch import report_health, running, serving_http
 

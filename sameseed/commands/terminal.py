@@ -1,4 +1,4 @@
-"""How a long-running command talks to its user, and hears that it should stop."""
+"""Progress messages and signal handling for long-running commands."""
 
 import signal
 import sys
@@ -10,7 +10,7 @@ def say(message: str) -> None:
 
 
 def interrupt_on_signals() -> None:
-    """Make every polite request to stop a KeyboardInterrupt, so that one path cleans up."""
+    """Raise KeyboardInterrupt on SIGINT, SIGTERM and SIGHUP, so that one code path cleans up."""
     # A shell starts background jobs with SIGINT ignored, so Python's own handler may be missing.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
