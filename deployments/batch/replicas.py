@@ -13,13 +13,12 @@ import msgspec
 from msgspec.structs import replace
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
 from sameseed.core.checkpoint import Checkpoint
 from sameseed.core.errors import SetupError
 from sameseed.core.settings import Settings
-from sameseed.deployments import app
+from sameseed.deployments import app, ray_private
 from sameseed.deployments.bias_cache.bias_cache import BiasCache
 from sameseed.deployments.client.cluster_backend import ClusterBackend
 from sameseed.deployments.cluster.launch import SERVE_LOGGING, running
@@ -62,7 +61,7 @@ def run_on_replicas(
         finally:
             # A stopped Ray job has 3 s to live, so neither of these waits for the replicas to end.
             with suppress(RayError):
-                serve.delete(name, _blocking=False)
+                ray_private.delete_without_waiting(name)
             tally.output.save()
 
 
@@ -81,7 +80,7 @@ def _application(settings: Settings) -> serve.Application:
 def _serve_started(settings: Settings) -> Iterator[None]:
     """A batch opens no port. A Serve without proxies is of no use to others, so the last job ends it."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    if _get_global_client(raise_if_no_controller_running=False) is None:
+    if not ray_private.serve_is_running():
         serve.start(proxy_location="Disabled", logging_config=SERVE_LOGGING)
     try:
         yield
@@ -112,12 +111,10 @@ async def _feed(
 async def _handles(name: str) -> AsyncIterator[list[DeploymentHandle[Any]]]:
     """Their routers run in this event loop, and cannot be shut down once it has closed."""
     handles = [serve.get_deployment_handle(each, name) for each in ("EngineReplica", "BiasCache")]
-    client = _get_global_client()
-    assert client is not None  # it raises instead
     try:
         yield handles
     finally:
-        await client.shutdown_cached_handles_async()
+        await ray_private.shut_down_handles()
         # Serve goes on polling for them, and would report the loop's end as an error.
         logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
 

@@ -14,6 +14,7 @@ from ray.serve.handle import DeploymentHandle
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import Failure, PackedBias
 from sameseed.core.tokens.vocabulary import Vocabulary
+from sameseed.deployments import ray_private
 from sameseed.deployments.bias_cache.bias_store import BiasStore
 from sameseed.deployments.metrics import CallerMetrics
 from sameseed.frontend.bias import normalize, raw_digest
@@ -28,7 +29,7 @@ class BiasClient:
     def __init__(
         self, cache: DeploymentHandle[Any], capacity: int, patience: float, metrics: CallerMetrics
     ) -> None:
-        self._cache = cache.options(method_name="normalize", _by_reference=True)
+        self._cache = ray_private.over_actor_calls(cache.options(method_name="normalize"))
         self._store = BiasStore(capacity)
         self._patience = patience
         self._metrics = metrics

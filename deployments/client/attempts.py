@@ -11,6 +11,7 @@ from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
+from sameseed.deployments import ray_private
 from sameseed.deployments.calls import Message, Submission
 
 GRPC_PAYLOAD_BYTES = 3 << 20  # Serve's gRPC transport refuses messages over 4 MiB
@@ -30,8 +31,10 @@ class Fleet:
         self.attempts: set[Attempt] = set()
         self._suspected_until: dict[str, float] = {}
         # gRPC is cheaper for each message and notices a lost node sooner. Actor calls carry any size.
-        self._by_actor_call = handle.options(method_name="generate", stream=True, _by_reference=True)
-        self._by_grpc = self._by_actor_call.options(_by_reference=False, response_serialization="pickle")
+        self._by_actor_call = ray_private.over_actor_calls(
+            handle.options(method_name="generate", stream=True)
+        )
+        self._by_grpc = ray_private.over_grpc(self._by_actor_call)
 
     def call(self, attempt: "Attempt", *, large: bool) -> Any:
         handle = self._by_actor_call if large else self._by_grpc

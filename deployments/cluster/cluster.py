@@ -102,6 +102,8 @@ def _private_cluster(settings: Settings) -> Iterator[None]:
     with private_environment() as folder, _without_wakeup_preemption():
         import ray
 
+        from sameseed.deployments import ray_private
+
         with _cleared_away(folder) as janitor:
             _init(
                 address="local",
@@ -109,8 +111,7 @@ def _private_cluster(settings: Settings) -> Iterator[None]:
                 num_gpus=0 if importlib.metadata.version("torch").endswith("+cpu") else None,
                 object_store_memory=max(256 << 20, 8 * settings.max_body_bytes),
                 include_dashboard=False,
-                _metrics_export_port=settings.metrics_port,
-                _system_config={"enable_metrics_collection": settings.metrics_port is not None},
+                **ray_private.metrics_options(settings.metrics_port),
             )
             janitor.note_processes()
             restore_home()

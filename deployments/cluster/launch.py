@@ -7,16 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import ray
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.config import ProxyLocation
-from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ApplicationStatus
 
 from sameseed.core.errors import SetupError
 from sameseed.core.settings import Settings
+from sameseed.deployments import ray_private
 from sameseed.deployments.cluster import progress
 from sameseed.deployments.preflight import check_port
 
@@ -31,9 +29,8 @@ SERVE_LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 def serving_http(settings: Settings) -> Iterator[None]:
     """Have Serve listen where the settings say. A Serve that was running already is left running."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    client = _get_global_client(raise_if_no_controller_running=False)
-    if client is not None:
-        _check_listening(client, settings)
+    if ray_private.serve_is_running():
+        _check_listening(settings)
         yield
         return
     if settings.ray_address:
@@ -81,11 +78,11 @@ def report_health(name: str, report: Callable[[str], None]) -> None:
     raise SetupError(f"The application {name} was deleted from the cluster.")
 
 
-def _check_listening(client: Any, settings: Settings) -> None:
+def _check_listening(settings: Settings) -> None:
     """A Serve that is running keeps its HTTP options, and would ignore ours."""
-    if ray.get(client._controller.get_proxy_location.remote()) == ProxyLocation.Disabled:
+    if (address := ray_private.serve_http_address()) is None:
         raise SetupError("Serve already runs on this cluster without HTTP, as a batch job starts it.")
-    host, port = client.http_config.host, client.http_config.port
+    host, port = address
     if (host, port) != (settings.host, settings.port):
         raise SetupError(f"Serve already runs on this cluster with host {host} and port {port}. Use those.")
 
@@ -105,7 +102,7 @@ def _deploy(target: serve.RunTarget) -> None:
 
 
 def _delete(name: str, drain_seconds: float) -> None:
-    serve.delete(name, _blocking=False)
+    ray_private.delete_without_waiting(name)
     deadline = time.monotonic() + drain_seconds
     while time.monotonic() < deadline and name in serve.status().applications:
         time.sleep(POLL_SECONDS)

@@ -1,19 +1,19 @@
 """What a starting engine is doing, passed to the driver through the cluster's key-value store."""
 
 from ray import serve
-from ray.experimental import internal_kv
+
+from sameseed.deployments import ray_private
 
 NAMESPACE = "sameseed-progress"
 
 
 def write(message: str) -> None:
-    internal_kv._internal_kv_put(serve.get_replica_context().app_name, message, namespace=NAMESPACE)
+    ray_private.kv_put(NAMESPACE, serve.get_replica_context().app_name, message)
 
 
 def read(application: str) -> str | None:
-    message = internal_kv._internal_kv_get(application, namespace=NAMESPACE)
-    return None if message is None else message.decode()
+    return ray_private.kv_get(NAMESPACE, application)
 
 
 def clear(application: str) -> None:
-    internal_kv._internal_kv_del(application, namespace=NAMESPACE)
+    ray_private.kv_delete(NAMESPACE, application)

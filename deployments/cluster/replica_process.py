@@ -6,12 +6,10 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import ray
-from ray._common.tls_utils import add_port_to_grpc_server
-from ray.serve._private import replica
 
+from sameseed.deployments import ray_private
 from sameseed.deployments.cluster.cluster import restore_home
 
 LOOPBACK = "127.0.0.1"
@@ -21,7 +19,7 @@ def prepare_process() -> None:
     restore_home()
     _log_to_the_driver()
     if ray.util.get_node_ip_address() == LOOPBACK:
-        _listen_on_loopback()
+        ray_private.bind_replica_grpc_to(LOOPBACK)
 
 
 @contextmanager
@@ -47,12 +45,3 @@ def _log_to_the_driver() -> None:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
-
-
-def _listen_on_loopback() -> None:
-    """After our constructor, Serve opens a gRPC port on every interface, and has no option against it."""
-
-    def add_port(server: Any, _every_interface: str) -> Any:
-        return add_port_to_grpc_server(server, f"{LOOPBACK}:0")
-
-    replica.add_port_to_grpc_server = add_port  # type: ignore[attr-defined]
