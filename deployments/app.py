@@ -15,10 +15,11 @@ from sameseed.deployments.engine.engine_replica import EngineReplica
 from sameseed.deployments.ingress import Ingress
 from sameseed.deployments.preflight import check_model, check_serve_args
 
-# Engines refuse overload themselves. Serve's own limit would queue it out of sight.
+# An engine refuses overload itself, with a 429. At Serve's own limit, requests would queue without bound.
 UNLIMITED_REQUESTS = 100_000
-BUSY_SHARE_OF_SLOTS = 0.8
-REQUESTS_FOR_ONE_INGRESS = 128
+# The autoscaler's targets for one engine replica and for one ingress.
+TARGET_SHARE_OF_SLOTS = 0.8
+TARGET_REQUESTS_PER_INGRESS = 128
 LONGEST_INGRESS_DRAIN = 3600.0
 
 
@@ -35,7 +36,7 @@ def http_application(
     ingress = serve.deployment(
         serve.ingress()(Ingress),
         ray_actor_options={"num_cpus": 0},
-        # Nothing can take over an ingress's streams, so it drains for as long as one may last.
+        # A client's connection cannot move to another ingress, so draining allows for the longest request.
         graceful_shutdown_timeout_s=settings.request_timeout or LONGEST_INGRESS_DRAIN,
         **_ingress_scale(settings),
         **_common_options(),
@@ -47,7 +48,7 @@ def http_application(
 
 
 def resolve(settings: Settings, checkpoint: Checkpoint) -> Settings:
-    """Decide once what every replica, present or future, must agree on."""
+    """Fix the revision, device and replica count now, so that replicas started later get the same ones."""
     gpus = int(ray.cluster_resources().get("GPU", 0)) if ray.is_initialized() else 0
     on_gpus = gpus > 0 and settings.kernels != "numba"
     device = settings.device if settings.device != "auto" else "cuda" if on_gpus else "cpu"
@@ -67,7 +68,7 @@ def engines(settings: Settings) -> serve.Application:
         ray_actor_options={"num_cpus": 0, "num_gpus": 1} if settings.device == "cuda" else {"num_cpus": 1},
         request_router_config={"request_router_class": CallerChoosesRouter},
         graceful_shutdown_timeout_s=settings.drain_timeout,
-        # Three missed checks replace a frozen replica, soon after its streams have left it.
+        # Serve replaces a frozen replica after three timeouts: soon after its streams have failed over.
         health_check_period_s=1,
         health_check_timeout_s=max(3, settings.stall_timeout / 3),
         **_engine_scale(settings),
@@ -93,21 +94,21 @@ def _engine_scale(settings: Settings) -> dict[str, Any]:
     if settings.max_replicas is None:
         return {"num_replicas": settings.replicas}
     fewest = 1 if settings.min_replicas is None else settings.min_replicas
-    return _autoscaling(settings, fewest, settings.max_replicas, BUSY_SHARE_OF_SLOTS * slots_of(settings))
+    return _autoscaling(settings, fewest, settings.max_replicas, TARGET_SHARE_OF_SLOTS * slots_of(settings))
 
 
 def _ingress_scale(settings: Settings) -> dict[str, Any]:
     if settings.max_ingress_replicas is None:
         return {"num_replicas": settings.ingress_replicas}
     fewest, most = settings.ingress_replicas, settings.max_ingress_replicas
-    return _autoscaling(settings, fewest, most, REQUESTS_FOR_ONE_INGRESS)
+    return _autoscaling(settings, fewest, most, TARGET_REQUESTS_PER_INGRESS)
 
 
 def _autoscaling(settings: Settings, fewest: int, most: int, target: float) -> dict[str, Any]:
     interval = min(max(settings.upscale_delay / 4, 0.25), 10)
     config = {
         "min_replicas": fewest,
-        "initial_replicas": max(fewest, 1),  # a model that cannot load fails the start, not the first request
+        "initial_replicas": max(fewest, 1),  # so that a model that cannot load is found at start-up
         "max_replicas": most,
         "target_ongoing_requests": target,
         "upscale_delay_s": settings.upscale_delay,

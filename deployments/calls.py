@@ -1,7 +1,7 @@
-"""What a caller and an engine replica say to each other.
+"""The messages between a caller (an ingress, or a batch job's driver) and the replicas that it calls.
 
-A call carries one `Submission`. Back comes a stream that opens with `News` or a `Refusal`. `None` in that
-stream is a heartbeat from a replica that has yet to decide.
+A call to an engine replica carries one `Submission`. It streams back one `Refusal`, or `OutputBatches` until
+every request has finished. Any `None` before those is a heartbeat, sent while the requests are prepared.
 """
 
 import hashlib
@@ -9,46 +9,59 @@ from typing import Literal
 
 from msgspec import Struct
 
-from sameseed.core.messages import Failure, Output, Request
+from sameseed.core.messages import Failure, Output, PackedBias, Request
 from sameseed.core.settings import Scope, Settings
 from sameseed.core.settings.catalog import names_in
+from sameseed.protocol import messages as released
 from sameseed.workers.scheduling.sizes import default_slots
 
-HEARTBEATS_IN_A_STALL = 4
+HEARTBEATS_PER_STALL_TIMEOUT = 4
 
 
 class Submission(Struct, frozen=True, kw_only=True):
+    """The engine requests of one HTTP request. A replica admits all of them or none."""
+
     requests: list[Request]
     stream: bool = False
-    interval: int | None = None
-    edition: bytes | None = None
-    fingerprint: str | None = None  # that of the replies so far
-    skip_queue_limit: bool = False
+    interval: int | None = None  # the client's `stream_interval`
+    edition: bytes | None = None  # the caller's `planning_digest`, which the replica's must equal
+    fingerprint: str | None = None  # when resuming, that of the replica which began the replies
+    skip_queue_limit: bool = False  # for resumed requests and readiness probes
 
 
-class News(Struct, frozen=True):
-    """The requests are admitted. With no outputs, this says only that the replica lives."""
+class OutputBatches(Struct, frozen=True):
+    """New outputs of admitted requests. Each batch becomes one chunk. An empty list is a heartbeat."""
 
     fingerprint: str
     batches: list[list[Output]]
 
 
 class Refusal(Struct, frozen=True):
-    """This replica will not take the requests. Another may, unless they are at fault."""
+    """The replica did not admit the requests. Another replica might, unless the reason is a `Failure`."""
 
+    # "other edition" is another `planning_digest`: the replica has another model, template or watermark.
     reason: Literal["full", "other edition", "other fingerprint"] | Failure
 
 
-Message = News | Refusal | None
+EngineMessage = OutputBatches | Refusal | None
+BiasAnswer = PackedBias | Failure | None  # from `BiasCache`; None is a list with no effect
+
+# In a rolling update, replicas of two releases call each other, and pickle finds a class by its module and
+# name. So messages are pickled under the names of release 0.1.0, and their fields cannot be renamed either.
+for _name in released.__all__:
+    getattr(released, _name).__module__ = released.__name__
+News = OutputBatches
+News.__qualname__ = "News"
 
 
 def slots_of(settings: Settings) -> int:
-    """What each replica will have, known before any has loaded."""
+    """The number of slots in each engine, worked out without loading one."""
     usual = default_slots(settings.device)
     return settings.max_slots or min(usual, settings.step_tokens or usual)
 
 
-def edition_of(settings: Settings) -> bytes:
-    """What a caller and a replica must share. In a rolling update, old and new ones run side by side."""
-    values = [getattr(settings, name) for name in names_in(Scope.PLANNING)]
+def planning_digest(settings: Settings) -> bytes:
+    """A hash of the settings from which callers build requests. It keeps old and new apart in an update."""
+    names = sorted(names_in(Scope.PLANNING), key=lambda name: name == "max_model_len")  # last, as in 0.1.0
+    values = [getattr(settings, name) for name in names]
     return hashlib.sha256(repr(values).encode()).digest()[:16]

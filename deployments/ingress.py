@@ -1,4 +1,4 @@
-"""The deployment that clients talk to."""
+"""The deployment that serves HTTP: the frontend, with the engine replicas as its backend."""
 
 from typing import Any
 
@@ -22,15 +22,16 @@ class Ingress:
         prefer_node_keys: bool,
     ) -> None:
         prepare_process()
-        # A Serve config holds no key. The node's own wins over the builder's, which may since be revoked.
-        of_node = read_environment().get("api_key", ())
-        keys = (of_node or settings.api_key) if prefer_node_keys else (settings.api_key or of_node)
+        # Under a Serve config, `settings.api_key` came from the environment in which `build` ran, and may
+        # have been revoked since. So there the keys in this node's environment come first.
+        node_keys = read_environment().get("api_key", ())
+        keys = (node_keys or settings.api_key) if prefer_node_keys else (settings.api_key or node_keys)
         self._settings = replace(settings, api_key=keys)
         self._backend = ClusterBackend(settings, engines, bias_cache)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         with without_torch():
-            from sameseed.frontend.http import build_web_app  # the driver imports this file too
+            from sameseed.frontend.http import build_web_app  # late, to keep it out of the driver
 
             checkpoint = open_checkpoint(self._settings.model, self._settings.revision)
             return build_web_app(self._settings, checkpoint, self._backend)

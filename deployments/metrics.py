@@ -7,7 +7,7 @@ from sameseed.core.messages import EngineStats
 PREFIX = "sameseed_"
 SECONDS = [0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 180, 600]
 
-# By the field of EngineStats that each reports.
+# Each entry has a field of `EngineStats`, the metric that reports it, and the metric's description.
 GAUGES = {
     "slots_used": ("num_requests_running", "Sequences that hold a slot."),
     "waiting": ("num_requests_waiting", "Sequences that wait for a slot."),
@@ -55,7 +55,7 @@ class EngineMetrics:
             gauge.set(getattr(stats, field))
         self._usage.set(stats.pages_used / stats.pages)
         for field, counter in self._totals:
-            if growth := getattr(stats, field) - getattr(self._reported, field, 0):  # Ray refuses 0
+            if growth := getattr(stats, field) - getattr(self._reported, field, 0):  # `inc(0)` raises
                 counter.inc(growth)
         self._reported = stats
 

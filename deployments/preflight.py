@@ -1,4 +1,4 @@
-"""What can be refused in a moment, before a cluster is started for it."""
+"""Quick checks of the settings, ports and model, so that a mistake is reported before Ray starts."""
 
 import socket
 from typing import Any
@@ -12,7 +12,7 @@ from sameseed.core.watermark import read_keys
 
 
 def check_serve_args(args: dict[str, Any]) -> Settings:
-    """The settings in a Serve config. As over a file, the environment wins."""
+    """Settings from a Serve config's `args`. The environment overrides them, as it does a settings file."""
     if "api_key" in args:
         raise SetupError("api_key would show in the Serve config. Set SAMESEED_API_KEY on the nodes instead.")
     settings = make_settings(**check_values(args, "args") | read_environment())
@@ -21,7 +21,7 @@ def check_serve_args(args: dict[str, Any]) -> Settings:
 
 
 def check_ports(settings: Settings) -> None:
-    """On a joined cluster the ports are other machines', or are rightly held by its proxy."""
+    """With `ray_address`, `port` is not checked here: that cluster's own proxy may be listening on it."""
     if settings.ray_address is None:
         check_port("port", settings.host, settings.port)
     if settings.metrics_port is not None:
@@ -30,7 +30,7 @@ def check_ports(settings: Settings) -> None:
 
 def check_port(name: str, host: str, port: int) -> None:
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # a last run's closed connections linger
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # ignore connections in TIME_WAIT
         try:
             probe.bind((host, port))
         except OSError as error:
@@ -38,7 +38,7 @@ def check_port(name: str, host: str, port: int) -> None:
 
 
 def check_model(settings: Settings, *, weights: bool) -> Checkpoint:
-    """Resolve the revision that every replica will load. Weights are fetched only for a usable model."""
+    """Resolve the revision that every replica will load. Weights are fetched last, if the checks pass."""
     checkpoint = open_checkpoint(settings.model, settings.revision)
     check_supported(checkpoint.config)
     checkpoint.context_length(settings.max_model_len)

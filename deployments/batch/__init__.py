@@ -1,1 +1,1 @@
-"""A batch job: a file of requests in, a file of results out, on the deployments that serve HTTP."""
+"""A batch job: a file of requests in, a file of results out, on the same engine replicas as a server."""

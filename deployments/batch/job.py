@@ -28,7 +28,7 @@ Run = Callable[[Iterator[Line], Tally, Settings, Checkpoint, Report], None]
 def run_on_cluster(
     lines: Iterator[Line], tally: Tally, settings: Settings, checkpoint: Checkpoint, report: Report
 ) -> None:
-    settings = _placed(settings)
+    settings = _with_job_cluster(settings)
     if settings.ray_address is None:
         if settings.metrics_port is not None:
             check_port("metrics_port", "127.0.0.1", settings.metrics_port)
@@ -45,7 +45,7 @@ def run_on_cluster(
 def run_batch(
     input_name: str, output_name: str, settings: Settings, report: Report, run: Run = run_on_cluster
 ) -> Tally:
-    """Give each line of the input a result in the output, but for those that have one already."""
+    """Give each line of the input a result in the output, skipping lines that already have one."""
     read_from, write_to = Address.of("input", input_name), Address.of("output", output_name)
     with write_to.explained():
         if write_to.is_same_file(read_from):
@@ -65,13 +65,13 @@ def run_batch(
 
 
 def application_name(output: Address) -> str:
-    """The same for every run on one output, so that a rerun replaces what a killed job has left."""
+    """Derived from the output's address, so that a rerun replaces the application that a killed job left."""
     stem = re.sub(r"[^a-z0-9]+", "-", output.canonical.rpartition("/")[2].lower())[:40]
     return f"batch-{stem}-{hashlib.sha256(os.fsencode(output.canonical)).hexdigest()[:8]}"
 
 
-def _placed(settings: Settings) -> Settings:
-    """Under `ray job submit`, the cluster is the job's. RAY_ADDRESS alone may be a shell's leftover."""
+def _with_job_cluster(settings: Settings) -> Settings:
+    """Under `ray job submit`, join the job's cluster. RAY_ADDRESS alone is not trusted: it may be stale."""
     if settings.ray_address is not None or "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:
         return settings
     refuse_given(settings, ["metrics_port"], "in a Ray job: that cluster has its own metrics port")

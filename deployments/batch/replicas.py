@@ -1,4 +1,4 @@
-"""A batch's lines on Serve: the engines and the bias cache, with this process in place of an ingress."""
+"""Runs a batch's lines on Serve: it deploys the engines and the bias cache, and calls them itself."""
 
 import asyncio
 import logging
@@ -30,13 +30,13 @@ from sameseed.frontend.planning.model import ServedModel
 from sameseed.frontend.service.service import BufferedResponse, Service
 from sameseed.workers.scheduling.sizes import default_slots
 
-# One line in each slot and one waiting for it. To an autoscaler, that is a call for more replicas.
-LINES_FOR_A_SLOT = 2
-COUNT_SECONDS = 2.0
+# One line runs in each slot and one waits. That is above the autoscaler's target, so it adds replicas.
+LINES_PER_SLOT = 2
+REPLICA_POLL_SECONDS = 2.0
 
 
 class BiasCacheAtTheRoot(BiasCache):
-    """An application is what its root is given. This saves a process whose only job is to be the root."""
+    """Serve deploys only what is bound to the root deployment. Binding the engines here saves a process."""
 
     def __init__(self, capacity: int, engines: Any) -> None:
         super().__init__(capacity)
@@ -50,7 +50,7 @@ def run_on_replicas(
     checkpoint: Checkpoint,
     report: Callable[[str], None],
 ) -> None:
-    # The feeder bounds what waits, so no replica has cause to refuse a line.
+    # The feeder already limits the lines in flight, so replicas need no queue limit.
     settings = replace(app.resolve(settings, checkpoint), max_queue=app.UNLIMITED_REQUESTS)
     application = _application(settings)
     with _serve_started(settings), running(application, name, settings, report=report, route_prefix=None):
@@ -59,7 +59,7 @@ def run_on_replicas(
         except* SetupError as errors:
             raise _first(errors) from None
         finally:
-            # A stopped Ray job has 3 s to live, so neither of these waits for the replicas to end.
+            # Ray kills a stopped job after 3 s, so save the results without waiting for replicas to exit.
             with suppress(RayError):
                 ray_private.delete_without_waiting(name)
             tally.output.save()
@@ -78,7 +78,7 @@ def _application(settings: Settings) -> serve.Application:
 
 @contextmanager
 def _serve_started(settings: Settings) -> Iterator[None]:
-    """A batch opens no port. A Serve without proxies is of no use to others, so the last job ends it."""
+    """Start Serve without proxies if none runs. No server could use it, so the last job shuts it down."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     if not ray_private.serve_is_running():
         serve.start(proxy_location="Disabled", logging_config=SERVE_LOGGING)
@@ -98,30 +98,30 @@ async def _feed(
         with without_torch():
             service = Service(ServedModel(settings, checkpoint), ClusterBackend(settings, *handles))
         feeder = Feeder(partial(_answer, service), tally.add)
-        chores = [
+        background = [
             tasks.create_task(each) for each in (_follow_replicas(feeder, name, settings), tally.keep())
         ]
         with _sigterm_as_sigint():
             await feeder.feed(lines)
-        for chore in chores:
-            chore.cancel()
+        for task in background:
+            task.cancel()
 
 
 @asynccontextmanager
 async def _handles(name: str) -> AsyncIterator[list[DeploymentHandle[Any]]]:
-    """Their routers run in this event loop, and cannot be shut down once it has closed."""
+    """Handles to both deployments. Their routers run in this event loop, so must stop before it closes."""
     handles = [serve.get_deployment_handle(each, name) for each in ("EngineReplica", "BiasCache")]
     try:
         yield handles
     finally:
         await ray_private.shut_down_handles()
-        # Serve goes on polling for them, and would report the loop's end as an error.
+        # Serve's long poll outlives the routers, and would log the closed loop as an error.
         logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
 
 
 @contextmanager
 def _sigterm_as_sigint() -> Iterator[None]:
-    """asyncio's handler cancels the main task. An exception would land in whichever task is running."""
+    """Give SIGTERM asyncio's SIGINT handler, which cancels the main task rather than raise in any task."""
     before = signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGINT))
     try:
         yield
@@ -133,17 +133,17 @@ async def _answer(service: Service, url: str, body: bytes) -> BufferedResponse:
     answered = await service.answer(url, body)
     if answered.status == HTTPStatus.SERVICE_UNAVAILABLE:
         error = msgspec.json.decode(answered.body)["error"]
-        if error["code"] == "no_replica":  # every line left would wait as long, to fail in the same way
+        if error["code"] == "no_replica":  # each remaining line would also wait, and then fail
             raise SetupError(f"{error['message']} Run the same command again to resume.")
     return answered
 
 
 async def _follow_replicas(feeder: Feeder, name: str, settings: Settings) -> None:
-    room = LINES_FOR_A_SLOT * (settings.max_slots or default_slots(settings.device))
+    room = LINES_PER_SLOT * (settings.max_slots or default_slots(settings.device))
     feeder.resize(room * (settings.replicas or 1))
     while settings.max_replicas:
         feeder.resize(room * max(1, await asyncio.to_thread(_running_replicas, name)))
-        await asyncio.sleep(COUNT_SECONDS)
+        await asyncio.sleep(REPLICA_POLL_SECONDS)
 
 
 def _running_replicas(name: str) -> int:

@@ -6,6 +6,7 @@ from sameseed.core.errors import RequestError
 from sameseed.core.messages import Failure, PackedBias
 from sameseed.deployments import metrics
 from sameseed.deployments.bias_cache.bias_store import BiasStore
+from sameseed.deployments.calls import BiasAnswer
 from sameseed.deployments.cluster.replica_process import prepare_process
 from sameseed.frontend.bias import normalize
 
@@ -16,7 +17,7 @@ class BiasCache:
         self._store = BiasStore(capacity)
         self._normalizations = metrics.bias_normalizations()
 
-    async def normalize(self, key: bytes, raw: bytes, vocabulary_size: int) -> PackedBias | Failure | None:
+    async def normalize(self, key: bytes, raw: bytes, vocabulary_size: int) -> BiasAnswer:
         async def pack() -> PackedBias | None:
             self._normalizations.inc()
             return await asyncio.to_thread(normalize, raw, vocabulary_size)

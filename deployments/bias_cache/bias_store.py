@@ -1,4 +1,4 @@
-"""Packed bias lists by the digest of their raw form, each made once and kept within a number of bytes."""
+"""An LRU cache of packed bias lists, keyed by the digest of their raw JSON and limited in bytes."""
 
 import asyncio
 from collections import Counter, OrderedDict
@@ -7,7 +7,7 @@ from typing import Any
 
 from sameseed.core.messages import PackedBias
 
-ENTRY_BYTES = 256  # a key and its place in the tables
+ENTRY_BYTES = 256  # the overhead of one entry: its key and dict slots
 
 Packer = Callable[[], Coroutine[Any, Any, PackedBias | None]]
 
@@ -26,13 +26,13 @@ class BiasStore:
         return key in self._by_key or key in self._pending
 
     async def get(self, key: bytes, pack: Packer) -> PackedBias | None:
-        """Simultaneous callers share one `pack`, and any error that it raises. No error is kept."""
+        """Concurrent callers share one `pack` call, and any error that it raises. Errors are not cached."""
         if key in self._by_key:
             self._by_key.move_to_end(key)
             return self._by_key[key]
         if key not in self._pending:
             self._pending[key] = asyncio.create_task(self._fill(key, pack))
-        return await asyncio.shield(self._pending[key])  # one client's leaving must not fail the others
+        return await asyncio.shield(self._pending[key])  # cancelling one caller must not fail the others
 
     async def _fill(self, key: bytes, pack: Packer) -> PackedBias | None:
         try:

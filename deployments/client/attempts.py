@@ -1,4 +1,4 @@
-"""One call to one engine replica, and what a caller has learnt about the replicas."""
+"""One call to one engine replica, and what a caller knows of the replicas: their load and recent failures."""
 
 import asyncio
 import contextvars
@@ -12,10 +12,10 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from sameseed.deployments import ray_private
-from sameseed.deployments.calls import Message, Submission
+from sameseed.deployments.calls import EngineMessage, Submission
 
 GRPC_PAYLOAD_BYTES = 3 << 20  # Serve's gRPC transport refuses messages over 4 MiB
-SUSPECT_SECONDS = 15.0  # longer than Serve takes to remove a frozen replica
+SUSPECT_SECONDS = 15.0  # how long a lost replica is avoided: longer than Serve takes to remove a frozen one
 POLL_SECONDS = 0.5
 
 
@@ -30,7 +30,7 @@ class Fleet:
         self.stall_timeout = stall_timeout
         self.attempts: set[Attempt] = set()
         self._suspected_until: dict[str, float] = {}
-        # gRPC is cheaper for each message and notices a lost node sooner. Actor calls carry any size.
+        # gRPC costs less per message and notices a lost node sooner, but only actor calls have no size limit.
         self._by_actor_call = ray_private.over_actor_calls(
             handle.options(method_name="generate", stream=True)
         )
@@ -38,7 +38,7 @@ class Fleet:
 
     def call(self, attempt: "Attempt", *, large: bool) -> Any:
         handle = self._by_actor_call if large else self._by_grpc
-        # Outside the HTTP request's context, where Serve would mistake successive calls for one.
+        # An empty context: in the HTTP request's, all attempts would share one Serve request id.
         return contextvars.Context().run(handle.remote, attempt)
 
     def suspect(self, replica: str) -> None:
@@ -50,6 +50,7 @@ class Fleet:
         return self._suspected_until.get(replica, 0.0) > time.monotonic()
 
     def load(self) -> Counter[str | None]:
+        """How many sequences this caller has on each replica."""
         sequences: Counter[str | None] = Counter()
         for attempt in list(self.attempts):  # a copy, since the router may be on another thread
             sequences[attempt.replica] += attempt.sequences
@@ -57,18 +58,22 @@ class Fleet:
 
 
 class Attempt:
-    """The router sees this object and lets it choose. The replica gets only the submission."""
+    """One try at running a submission on one replica.
+
+    It is itself the call's argument, so that `CallerChoosesRouter` can ask it which replica to use. It
+    pickles as its `Submission`, which is all that the replica receives.
+    """
 
     def __init__(self, fleet: Fleet, submission: Submission, avoid: frozenset[str] = frozenset()) -> None:
         self.replica: str | None = None
         self.sequences = len(submission.requests)
-        self.alternatives = 0  # trusted replicas that might take the requests if this one refuses
+        self.alternatives = 0  # other replicas that are neither suspect nor to be avoided
         self._fleet = fleet
         self._avoid = avoid
         self._tries: Counter[str] = Counter()
         self._chosen_at = 0.0
         self._call: Any = None
-        # Pickle writes once what the choices share: prompt, bias and grammar.
+        # Pickle stores a shared object once, so n choices cost one prompt, bias list and grammar.
         self._payload = pickle.dumps(submission, pickle.HIGHEST_PROTOCOL)
         logprobs = any(each.logprobs or each.prompt_logprobs is not None for each in submission.requests)
         fleet.attempts.add(self)
@@ -79,18 +84,18 @@ class Attempt:
 
     @property
     def accepted(self) -> bool:
-        """Whether the requests reached a replica, and so may have harmed it."""
+        """Whether the requests reached a replica, and so could be what made it fail."""
         return self._call is not None
 
     def choose(self, replicas: list[str]) -> str:
-        """Serve asks again whenever it cannot reach the replica chosen."""
+        """Pick the least loaded good replica. Serve calls this again if it cannot reach the one picked."""
         self.replica = None
         load = self._fleet.load()
-        doubts = {name: (name in self._avoid, self._fleet.is_suspect(name)) for name in replicas}
+        drawbacks = {name: (name in self._avoid, self._fleet.is_suspect(name)) for name in replicas}
         chosen = min(
-            replicas, key=lambda name: (doubts[name], self._tries[name], load[name], random.random())
+            replicas, key=lambda name: (drawbacks[name], self._tries[name], load[name], random.random())
         )
-        self.alternatives = sum(name != chosen and not any(doubts[name]) for name in replicas)
+        self.alternatives = sum(name != chosen and not any(drawbacks[name]) for name in replicas)
         self._tries[chosen] += 1
         self._chosen_at = time.monotonic()
         self.replica = chosen
@@ -99,8 +104,8 @@ class Attempt:
     def on_accepted(self, call: Any) -> None:
         self._call = call
 
-    async def first_message(self) -> Message:
-        """Wait for as long as there is no replica, but not for one that is silent."""
+    async def first_message(self) -> EngineMessage:
+        """Wait without limit while there is no replica, but only `stall_timeout` once one is chosen."""
         message = asyncio.ensure_future(self._read())
         try:
             while not (await asyncio.wait([message], timeout=POLL_SECONDS))[0]:
@@ -110,7 +115,7 @@ class Attempt:
         finally:
             message.cancel()
 
-    async def next_message(self) -> Message:
+    async def next_message(self) -> EngineMessage:
         try:
             async with asyncio.timeout(self._fleet.stall_timeout):
                 return await self._read()
@@ -118,26 +123,27 @@ class Attempt:
             raise self._lost("went silent") from None
 
     async def finish(self) -> None:
-        """Read the stream's end, which follows its last message at once, so that Serve counts a success."""
+        """Read the end of the stream after its last message, or Serve would count the call as cancelled."""
         with suppress(Exception):
             async with asyncio.timeout(POLL_SECONDS):
                 await anext(self._stream)
 
     def close(self) -> None:
-        """Leaving a stream cancels nothing, and its `cancel` misses a call accepted but not yet read."""
+        """Cancel the call. The stream's own `cancel` misses one that is accepted but not yet read."""
         self._fleet.attempts.discard(self)
         for call in filter(None, (self._stream, self._call)):
             with suppress(Exception):
                 call.cancel()
 
-    async def _read(self) -> Message:
+    async def _read(self) -> EngineMessage:
         try:
-            message: Message = await anext(self._stream)
+            message: EngineMessage = await anext(self._stream)
         except asyncio.CancelledError:
+            # Unless our own task is being cancelled, this too is how Serve reports a dead replica.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             raise self._lost("cancelled the call") from None
-        except Exception as error:  # a death reaches us as one of many Ray, gRPC and built-in errors
+        except Exception as error:  # a dead replica shows as any of many Ray, gRPC and built-in errors
             raise self._lost(f"failed with {type(error).__name__}") from error
         return message
 

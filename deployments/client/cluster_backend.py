@@ -1,4 +1,4 @@
-"""The web application's backend on a Serve cluster. It works in any event loop, a job driver's too."""
+"""The frontend's `Backend` on a Serve cluster, for an ingress or a batch job's driver."""
 
 import asyncio
 from http import HTTPStatus
@@ -11,7 +11,7 @@ from sameseed.core.messages import PackedBias, Request
 from sameseed.core.settings import Settings
 from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.deployments.bias_cache.bias_client import BiasClient
-from sameseed.deployments.calls import HEARTBEATS_IN_A_STALL, Submission, edition_of, slots_of
+from sameseed.deployments.calls import HEARTBEATS_PER_STALL_TIMEOUT, Submission, planning_digest, slots_of
 from sameseed.deployments.client.attempts import Attempt, Fleet, ReplicaLost
 from sameseed.deployments.client.generation import ResumingGeneration, overloaded
 from sameseed.deployments.metrics import CallerMetrics
@@ -28,12 +28,12 @@ class ClusterBackend:
         self._settings = settings
         self._metrics = CallerMetrics()
         self._fleet = Fleet(engines, settings.stall_timeout)
-        patience = settings.stall_timeout / HEARTBEATS_IN_A_STALL
-        self._biases = BiasClient(bias_cache, settings.bias_cache_bytes, patience, self._metrics)
+        bias_timeout = settings.stall_timeout / HEARTBEATS_PER_STALL_TIMEOUT
+        self._biases = BiasClient(bias_cache, settings.bias_cache_bytes, bias_timeout, self._metrics)
         replicas = settings.max_replicas or settings.replicas or 1
         self._capacity = (slots_of(settings) + settings.max_queue) * replicas
-        self._edition = edition_of(settings)
-        self._unplaced = 0
+        self._digest = planning_digest(settings)
+        self._awaiting_admission = 0
 
     async def normalize_bias(self, raw: bytes, vocabulary: Vocabulary) -> PackedBias | None:
         return await self._biases.normalize(raw, vocabulary)
@@ -42,12 +42,13 @@ class ClusterBackend:
         self, requests: list[Request], *, request_id: str, stream: bool, interval: int | None
     ) -> ResumingGeneration:
         submission = Submission(
-            requests=requests, stream=stream, interval=interval if stream else None, edition=self._edition
+            requests=requests, stream=stream, interval=interval if stream else None, edition=self._digest
         )
         generation = ResumingGeneration(self._fleet, self._settings, self._metrics, submission, request_id)
-        self._unplaced += 1
+        self._awaiting_admission += 1
         try:
-            if self._unplaced > self._capacity:  # while no replica is up, none is there to refuse
+            # Replicas enforce `max_queue`. This limits the requests that wait while none is running.
+            if self._awaiting_admission > self._capacity:
                 raise overloaded()
             await generation.start()
         except RequestError as error:
@@ -55,12 +56,12 @@ class ClusterBackend:
                 self._metrics.overloads.inc()
             raise
         finally:
-            self._unplaced -= 1
+            self._awaiting_admission -= 1
         return generation
 
     async def ready(self) -> bool:
         if self._settings.min_replicas == 0:
-            return True  # and asking an engine would wake one
+            return True  # a probe sent to the engines would scale them up from zero
         attempt = Attempt(self._fleet, Submission(requests=[], skip_queue_limit=True))
         try:
             async with asyncio.timeout(READY_SECONDS):

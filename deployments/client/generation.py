@@ -1,7 +1,7 @@
-"""The replies to one HTTP request, carried across the loss of any replica.
+"""Failover: the replies to one HTTP request continue on another replica when theirs is lost.
 
-A reply is a function of its request, so failover is only this: remember the tokens, and send the request
-again with them as the part of the reply that the caller already has.
+The next token depends only on the request and the tokens so far. So we record the tokens as they arrive, and
+after a loss send each unfinished request again with them in `Request.reply`.
 """
 
 import asyncio
@@ -17,18 +17,18 @@ from msgspec.structs import replace
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import Failure, Output, Request
 from sameseed.core.settings import Settings
-from sameseed.deployments.calls import News, Refusal, Submission
+from sameseed.deployments.calls import OutputBatches, Refusal, Submission
 from sameseed.deployments.client.attempts import Attempt, Fleet, ReplicaLost
 from sameseed.deployments.metrics import CallerMetrics
 
 logger = logging.getLogger(__name__)
 
-# A request that brings down this many replicas in a row, with no token to show, is taken for the cause.
-MAX_FRUITLESS_ATTEMPTS = 3
+# When this many replicas in a row fail on a request before any output, we assume that it crashes them.
+MAX_FAILED_ATTEMPTS = 3
 RETRY_SECONDS = 0.1
 
 
-class Reply:
+class PartialReply:
     """What one request has produced so far."""
 
     def __init__(self, request: Request) -> None:
@@ -38,17 +38,20 @@ class Reply:
 
     def add(self, output: Output) -> None:
         if self.begun:
-            output.cached_tokens = 0  # the usage is that of the unbroken run
+            output.cached_tokens = 0  # only the first replica's count goes into the usage
         self.begun = True
         self.tokens += output.tokens
 
     def remainder(self) -> Request:
+        """The request for the rest of the reply. Prompt logprobs came with the first output."""
         if not self.begun:
             return self.request
         return replace(self.request, reply=(*self.request.reply, *self.tokens), prompt_logprobs=None)
 
 
 class ResumingGeneration:
+    """The frontend's `Generation`, made of as many `Attempt`s as it takes."""
+
     def __init__(
         self,
         fleet: Fleet,
@@ -62,72 +65,73 @@ class ResumingGeneration:
         self._metrics = metrics
         self._submission = submission
         self._request_id = request_id
-        self._unfinished = {request.id: Reply(request) for request in submission.requests}
+        self._unfinished = {request.id: PartialReply(request) for request in submission.requests}
         self._deadline = time.monotonic() + (settings.request_timeout or math.inf)
-        self._fruitless_attempts = 0
+        self._failed_attempts = 0
         self._attempt: Attempt
-        self._news = News("", [])
+        self._latest = OutputBatches("", [])
 
     @property
     def fingerprint(self) -> str:
-        return self._news.fingerprint
+        return self._latest.fingerprint
 
     async def start(self) -> None:
-        """Return once a replica has admitted what is unfinished."""
+        """Send the unfinished requests, and return once a replica has admitted them."""
         submission = replace(
             self._submission, requests=[each.remainder() for each in self._unfinished.values()]
         )
         async with self._waiting_for_a_replica():
-            self._news = await self._place(submission)
-        # From here on, any replica with this fingerprint will do.
+            self._latest = await self._place(submission)
+        # To resume, a replica needs only this fingerprint. It may have other settings, or a full queue.
         self._submission = replace(
             self._submission, edition=None, fingerprint=self.fingerprint, skip_queue_limit=True
         )
 
     async def __aiter__(self) -> AsyncIterator[list[Output]]:
         while True:
-            batches = list(self._record(self._news))
+            batches = list(self._record(self._latest))
             if not self._unfinished:
                 await self._attempt.finish()
             for batch in batches:
                 yield batch
             if not self._unfinished:
                 return
-            await self._listen()
+            await self._receive()
 
     async def aclose(self) -> None:
         self._attempt.close()
 
-    async def _listen(self) -> None:
-        if time.monotonic() > self._deadline:  # heartbeats bring us here often enough
+    async def _receive(self) -> None:
+        if time.monotonic() > self._deadline:  # checked at each message, heartbeats included
             raise self._out_of_time()
         try:
-            news = await self._attempt.next_message()
-            assert isinstance(news, News)
-            self._news = news
+            message = await self._attempt.next_message()
+            assert isinstance(message, OutputBatches)
+            self._latest = message
         except ReplicaLost as loss:
-            self._note(loss)
+            self._count_loss(loss)
             await self.start()
             self._metrics.resumes.inc()
             logger.info("request %s is resumed on replica %s", self._request_id, self._attempt.replica)
 
-    async def _place(self, submission: Submission) -> News:
+    async def _place(self, submission: Submission) -> OutputBatches:
+        """Offer the submission to one replica after another, until one admits it or all have refused."""
         refused: frozenset[str] = frozenset()
         while True:
             try:
                 answer = await self._offer(submission, refused)
             except ReplicaLost as loss:
-                self._note(loss)
+                self._count_loss(loss)
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
-            if isinstance(answer, News):
+            if isinstance(answer, OutputBatches):
                 return answer
             self._attempt.close()
             if isinstance(answer.reason, Failure) or not self._attempt.alternatives:
                 raise _explain(answer)
             refused |= {str(self._attempt.replica)}
 
-    async def _offer(self, submission: Submission, avoid: frozenset[str]) -> News | Refusal:
+    async def _offer(self, submission: Submission, avoid: frozenset[str]) -> OutputBatches | Refusal:
         self._attempt = Attempt(self._fleet, submission, avoid)
         try:
             answer = await self._attempt.first_message()
@@ -138,39 +142,39 @@ class ResumingGeneration:
             raise
         return answer
 
-    def _note(self, loss: ReplicaLost) -> None:
+    def _count_loss(self, loss: ReplicaLost) -> None:
         self._attempt.close()
         if not self._attempt.accepted:
             return
-        self._fruitless_attempts += 1
-        if self._fruitless_attempts >= MAX_FRUITLESS_ATTEMPTS:
+        self._failed_attempts += 1
+        if self._failed_attempts >= MAX_FAILED_ATTEMPTS:
             logger.error("request %s is given up: %s", self._request_id, loss)
-            message = (
-                f"{MAX_FRUITLESS_ATTEMPTS} replicas in a row failed on this request, so it was given up."
-            )
+            message = f"{MAX_FAILED_ATTEMPTS} replicas in a row failed on this request, so it was given up."
             raise RequestError(message, status=HTTPStatus.INTERNAL_SERVER_ERROR, code="replica_failed")
         logger.warning("request %s will be sent again: %s", self._request_id, loss)
 
-    def _record(self, news: News) -> Iterator[list[Output]]:
-        for batch in news.batches:
+    def _record(self, message: OutputBatches) -> Iterator[list[Output]]:
+        for batch in message.batches:
             for output in batch:
                 self._unfinished[output.id].add(output)
                 if output.last:
                     del self._unfinished[output.id]
-            self._fruitless_attempts = -1  # this attempt has borne fruit, and will not count
+            self._failed_attempts = (
+                -1
+            )  # this attempt made progress, so its own loss only brings the count to 0
             yield batch
 
     @asynccontextmanager
     async def _waiting_for_a_replica(self) -> AsyncIterator[None]:
-        patience = self._settings.replica_timeout
+        replica_timeout = self._settings.replica_timeout
         time_left = self._deadline - time.monotonic()
         try:
-            async with asyncio.timeout(min(patience, time_left)):
+            async with asyncio.timeout(min(replica_timeout, time_left)):
                 yield
         except TimeoutError:
-            if time_left < patience:
+            if time_left < replica_timeout:
                 raise self._out_of_time() from None
-            message = f"No engine replica took the request within replica_timeout, {patience:g} s."
+            message = f"No engine replica took the request within replica_timeout, {replica_timeout:g} s."
             raise RequestError(message, status=HTTPStatus.SERVICE_UNAVAILABLE, code="no_replica") from None
 
     def _out_of_time(self) -> RequestError:

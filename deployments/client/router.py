@@ -1,4 +1,4 @@
-"""A Serve router that leaves the choice of replica to the call itself."""
+"""A Serve router that lets each call choose its own replica."""
 
 from typing import Any
 
@@ -10,6 +10,9 @@ class CallerChoosesRouter(RequestRouter):
 
     Only the caller knows which replicas have gone silent or have refused it. Serve's own router would send a
     resumed reply straight back to a frozen replica.
+
+    Serve sends this class's code to running callers, which in a rolling update may be of an older release.
+    So it imports nothing of ours, and `choose` and `on_accepted` must keep their names.
     """
 
     async def choose_replicas(

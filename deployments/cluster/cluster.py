@@ -24,18 +24,19 @@ SERVE_TUNING = {
     # Our handlers never block, so Serve's extra threads would only add hops to each message.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    # gRPC costs less per message than an actor call, but by default refuses messages over 4 MiB.
     "RAY_SERVE_PROXY_USE_GRPC": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
-    # A frozen replica cannot drain, and holds its GPU for as long as Serve waits for that.
+    # Kill an unhealthy replica at once. A frozen one cannot drain, and holds its GPU while Serve waits.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
 }
 
-# Ray's timers suit a large cluster. Here they would be all that an idle server does.
-QUIET_AT_REST = {
+# Ray's default timers suit a large cluster. On one machine, slower ones save CPU while the server is idle.
+IDLE_TUNING = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
     "RAY_task_events_report_interval_ms": "0",
-    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # else it lists its folder ten times a second
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # else the monitor lists its folder ten times a second
     "LOG_NAME_UPDATE_INTERVAL_S": "2",
     "RAY_enable_timeline": "0",
     "RAY_event_stats": "0",
@@ -44,7 +45,7 @@ QUIET_AT_REST = {
     "RAY_worker_niceness": "0",  # the default, 15, would let any other program starve the engine
 }
 
-# The terminal shows our replicas' log, and leaves Ray's own to its files.
+# Show our replicas' log in the terminal. Ray's own log goes only to its files.
 PLAIN_LOG = {
     "RAY_SERVE_LOG_TO_STDERR": "0",
     "RAY_DEDUP_LOGS": "0",
@@ -52,6 +53,7 @@ PLAIN_LOG = {
     "PYTHONWARNINGS": "ignore::DeprecationWarning",
 }
 
+# These keep the cluster on loopback and behind a token. The environment cannot override them.
 PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address 127.0.0.1, on Linux too
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -59,18 +61,18 @@ PRIVATE = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a late call would start a second cluster, with Ray's defaults
     "RAY_AUTH_MODE": "token",
-    "RAY_AUTH_SKIP_METRICS": "1",  # on loopback, and Prometheus could not know the token
+    "RAY_AUTH_SKIP_METRICS": "1",  # the port is on loopback, and Prometheus could not know the token
     "RAY_gcs_rpc_server_reconnect_timeout_s": "3",  # how long the proxy outlives a killed driver
 }
 
 REAL_HOME = "HOME_OUTSIDE_RAY"
-ACTORS_AT_START = 5  # Ray starts a worker ahead of need for each logical CPU
+ACTORS_AT_START = 5  # given as `num_cpus`, because Ray prestarts one worker process for each CPU
 LONGEST_TEMPORARY_FOLDER = 20  # Ray's socket paths, which lie below it, must fit in 107 bytes
 
 
 @contextmanager
 def connected(settings: Settings) -> Iterator[None]:
-    """Enter this before Ray is imported. A private cluster ends with the block, and leaves nothing."""
+    """Enter this before importing Ray. On exit, a private cluster's processes and files are removed."""
     with _joined(settings.ray_address) if settings.ray_address else _private_cluster(settings):
         yield
 
@@ -85,14 +87,14 @@ def private_environment() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="sameseed", dir=parent, ignore_cleanup_errors=True) as folder:
         # Ray asks the clouds' metadata services where it runs, unless this file is in the home folder.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
-        defaults = SERVE_TUNING | QUIET_AT_REST | PLAIN_LOG | _real_home()
+        defaults = SERVE_TUNING | IDLE_TUNING | PLAIN_LOG | _real_home()
         defaults["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
         with _environment({**defaults, **os.environ, **PRIVATE, "HOME": folder, "RAY_TMPDIR": folder}):
             yield Path(folder)
 
 
 def restore_home() -> None:
-    """Undo `private_environment`'s change of HOME, for our own code's `~`."""
+    """Undo `private_environment`'s change of HOME, so that `~` in a user's path means their home."""
     if REAL_HOME in os.environ:
         os.environ["HOME"] = os.environ[REAL_HOME]
 
@@ -104,7 +106,7 @@ def _private_cluster(settings: Settings) -> Iterator[None]:
 
         from sameseed.deployments import ray_private
 
-        with _cleared_away(folder) as janitor:
+        with _cleaned_up_on_exit(folder) as janitor:
             _init(
                 address="local",
                 num_cpus=max(ACTORS_AT_START, settings.replicas or 0, settings.max_replicas or 0),
@@ -113,7 +115,7 @@ def _private_cluster(settings: Settings) -> Iterator[None]:
                 include_dashboard=False,
                 **ray_private.metrics_options(settings.metrics_port),
             )
-            janitor.note_processes()
+            janitor.watch_new_processes()
             restore_home()
             _check_gpus(settings, int(ray.cluster_resources().get("GPU", 0)))
             yield
@@ -125,7 +127,7 @@ def _joined(address: str) -> Iterator[None]:
         raise SetupError("ray_address must name a running cluster. Leave it out to start one.")
     refusal = f"Cannot join the Ray cluster at ray_address {address}"
     try:
-        _knock(address)
+        _check_reachable(address)
     except (OSError, ValueError) as error:
         raise SetupError(f"{refusal}: {error}.") from None
     import ray
@@ -141,8 +143,8 @@ def _joined(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def _knock(address: str) -> None:
-    """Ray would retry a wrong address for minutes."""
+def _check_reachable(address: str) -> None:
+    """Fail at once on a wrong address, which Ray would retry for minutes."""
     parts = urlsplit(address if "://" in address else f"//{address}")
     if parts.scheme:
         raise ValueError("give the head's HOST:PORT, or auto, and run this on one of the cluster's nodes")
@@ -159,7 +161,7 @@ def _init(**options: Any) -> None:
 
 
 def _check_gpus(settings: Settings, gpus: int) -> None:
-    """A cluster that cannot grow would leave such replicas pending for ever."""
+    """A private cluster cannot grow, so a replica without a GPU would stay pending for ever."""
     if settings.device == "cuda" and gpus == 0:
         raise SetupError("device is cuda, but this machine has no GPU that torch can use.")
     for name in ("replicas", "max_replicas"):
@@ -179,9 +181,9 @@ def _real_home() -> dict[str, str]:
 
 @contextmanager
 def _without_wakeup_preemption() -> Iterator[None]:
-    """Ray's threads wake some 2,000 times a second, and each time would interrupt a kernel.
+    """Ray's threads wake some 2,000 times a second, and each wake-up would preempt a CPU kernel's thread.
 
-    Under this policy, which Ray's processes inherit, they keep their share of the cores but wait their turn.
+    Under SCHED_BATCH, which Ray's processes inherit, a thread keeps its CPU share but does not preempt.
     """
     with ExitStack() as stack:
         with suppress(AttributeError, OSError):  # only Linux has it, and a sandbox may refuse
@@ -203,7 +205,7 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _cleared_away(folder: Path) -> Iterator[Janitor]:
+def _cleaned_up_on_exit(folder: Path) -> Iterator[Janitor]:
     import ray
 
     janitor = Janitor(folder)
@@ -213,7 +215,7 @@ def _cleared_away(folder: Path) -> Iterator[Janitor]:
         handlers = {
             number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)
         }
-        janitor.note_processes()
+        janitor.watch_new_processes()
         ray.shutdown()
         janitor.clean_up()
         for number, handler in handlers.items():

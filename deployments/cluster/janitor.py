@@ -1,7 +1,8 @@
-"""Clears away a private cluster when its driver ends, even by SIGKILL.
+"""Removes a private cluster's processes and files when its driver ends, even by SIGKILL.
 
-Ray ends its own children. Theirs take up to a minute to notice, holding the metrics port, or never do if
-frozen. Run as a script, this file reads process ids until its input closes, and then kills those processes.
+Ray stops only its direct children. Their children take up to a minute to notice, holding the metrics port
+meanwhile, and frozen ones never do. So the driver runs this file as a script, which reads process ids from
+its input, and kills those processes when the input closes.
 """
 
 import shutil
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-PATIENCE_SECONDS = 10
+EXIT_WAIT_SECONDS = 10
 
 
 class Janitor:
@@ -23,8 +24,8 @@ class Janitor:
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
         self._not_ours = _descendants()
 
-    def note_processes(self) -> None:
-        """Put in its care every process that we have started since."""
+    def watch_new_processes(self) -> None:
+        """Send the script the id of every descendant that has started after it."""
         started = _descendants() - self._not_ours
         with suppress(BrokenPipeError):
             print(*(process.pid for process in started), file=self._process.stdin, flush=True)
@@ -44,7 +45,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def _watch(folder: str) -> None:
-    processes = set()  # psutil remembers when each began, so an id that is used again is safe
+    processes = set()  # psutil checks start times, so it will not kill a process that reuses an id
     for line in sys.stdin:
         for pid in line.split():
             with suppress(psutil.NoSuchProcess):
@@ -52,7 +53,7 @@ def _watch(folder: str) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + EXIT_WAIT_SECONDS
     while any(map(_is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.02)
     shutil.rmtree(folder, ignore_errors=True)

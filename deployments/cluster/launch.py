@@ -19,8 +19,8 @@ from sameseed.deployments.cluster import progress
 from sameseed.deployments.preflight import check_port
 
 POLL_SECONDS = 0.4
-PATIENCE_SECONDS = 60
-HEALTH_SECONDS = 10
+PENDING_NOTICE_SECONDS = 60  # after this long with no engine started, we say that the cluster has no room
+HEALTH_POLL_SECONDS = 10
 TROUBLED = ("UNHEALTHY", "DEPLOY_FAILED")
 SERVE_LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
@@ -61,12 +61,15 @@ def running(
         drain_seconds = settings.drain_timeout
         yield
     finally:
-        with suppress(RayError):  # a signal to the whole process group has stopped a private cluster already
+        with suppress(RayError):  # a signal to the process group may have stopped a private cluster already
             _delete(name, drain_seconds)
 
 
 def report_health(name: str, report: Callable[[str], None]) -> None:
-    """For as long as the application exists. Only Serve knows why a replacement fails to start."""
+    """Report each change in a deployment's health until the application is deleted.
+
+    Serve's status is the only place that says why a replacement replica fails to start.
+    """
     known: dict[str, str] = {}
     while status := serve.status().applications.get(name):
         for part, deployment in status.deployments.items():
@@ -74,7 +77,7 @@ def report_health(name: str, report: Callable[[str], None]) -> None:
             if trouble != known.get(part, ""):
                 report(f"{part}: {trouble or 'healthy again'}")
             known[part] = trouble
-        time.sleep(HEALTH_SECONDS)
+        time.sleep(HEALTH_POLL_SECONDS)
     raise SetupError(f"The application {name} was deleted from the cluster.")
 
 
@@ -113,22 +116,22 @@ def _wait_until_running(name: str, report: Callable[[str], None]) -> None:
     started = time.monotonic()
     while (status := serve.status().applications[name]).status != ApplicationStatus.RUNNING:
         _raise_if_failed(status, report)
-        news = progress.read(name)
-        if news is None and time.monotonic() > started + PATIENCE_SECONDS:
-            news = "waiting for the cluster to make room"
-        if news is not None and news not in shown:
-            shown.add(news)
-            report(f"Engine: {news}")
+        stage = progress.read(name)
+        if stage is None and time.monotonic() > started + PENDING_NOTICE_SECONDS:
+            stage = "waiting for the cluster to make room"
+        if stage is not None and stage not in shown:
+            shown.add(stage)
+            report(f"Engine: {stage}")
         time.sleep(POLL_SECONDS)
 
 
 def _raise_if_failed(status: Any, report: Callable[[str], None]) -> None:
-    """Serve would try a failed constructor again and again, and tells why only in a traceback."""
+    """Stop at a replica's first `SetupError`, which Serve would retry and show only inside a traceback."""
     for name, deployment in status.deployments.items():
         if refusals := re.findall(r"\bSetupError: (.+)", deployment.message):
             raise SetupError(refusals[-1])
         if deployment.status == "DEPLOY_FAILED":
-            report(deployment.message)  # a fault that we did not foresee, so its traceback is worth having
+            report(deployment.message)  # an unexpected error, so show its whole traceback
             raise SetupError(f"{name} failed to start: {_last_line(deployment.message)}")
     if status.status == ApplicationStatus.DEPLOY_FAILED:
         raise SetupError(f"The application failed to start: {_last_line(status.message)}")

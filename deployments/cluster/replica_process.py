@@ -24,7 +24,7 @@ def prepare_process() -> None:
 
 @contextmanager
 def without_torch() -> Iterator[None]:
-    """transformers imports torch if it finds it: seconds and 230 MB that a tokenizer has no use for."""
+    """Hide torch from transformers, which would spend seconds and 230 MB importing it for a tokenizer."""
     if "torch" in sys.modules:
         yield
         return
@@ -38,7 +38,7 @@ def without_torch() -> Iterator[None]:
 
 @functools.cache
 def _log_to_the_driver() -> None:
-    """Ray forwards a worker's real standard error. Serve may have pointed `sys.stderr` at a file."""
+    """Log to the real stderr, which Ray forwards to the driver. Serve may have redirected `sys.stderr`."""
     handler = logging.StreamHandler(sys.__stderr__)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logger = logging.getLogger("sameseed")

@@ -1,4 +1,4 @@
-"""The deployment that holds one engine: a GPU's, or a CPU machine's."""
+"""The deployment that runs the engines. Each replica has one, on one GPU or on a machine's CPU cores."""
 
 import asyncio
 import itertools
@@ -14,7 +14,14 @@ from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import Failure, Request
 from sameseed.core.settings import Settings
-from sameseed.deployments.calls import HEARTBEATS_IN_A_STALL, Message, News, Refusal, Submission, edition_of
+from sameseed.deployments.calls import (
+    HEARTBEATS_PER_STALL_TIMEOUT,
+    EngineMessage,
+    OutputBatches,
+    Refusal,
+    Submission,
+    planning_digest,
+)
 from sameseed.deployments.cluster import progress
 from sameseed.deployments.cluster.replica_process import prepare_process
 from sameseed.deployments.engine.engine_thread import EngineThread
@@ -23,8 +30,8 @@ from sameseed.deployments.metrics import EngineMetrics
 
 logger = logging.getLogger(__name__)
 
-MESSAGE_RATES = {"cpu": 40, "cuda": 400}  # beside a GPU, Ray has cores to itself
-ADMISSION_SECONDS = 0.25  # how long word of admission waits to share a message with the first token
+MESSAGE_RATES = {"cpu": 40, "cuda": 400}  # higher on a GPU, where Ray takes no CPU from the model
+ADMISSION_SECONDS = 0.25  # the first message confirms admission, and waits this long to carry a token too
 WATCH_SECONDS = 1.0
 
 
@@ -32,17 +39,17 @@ class EngineReplica:
     def __init__(self, settings: Settings) -> None:
         prepare_process()
         self._settings = settings
-        self._edition = edition_of(settings)
+        self._digest = planning_digest(settings)
         self._engine = _load(settings)
         self._metrics = EngineMetrics()
         message_rate = settings.message_rate or MESSAGE_RATES[settings.device]
         self._thread = EngineThread(self._engine, message_rate, on_crash=lambda: _quit("The engine raised."))
-        self._heartbeat = settings.stall_timeout / HEARTBEATS_IN_A_STALL
+        self._heartbeat = settings.stall_timeout / HEARTBEATS_PER_STALL_TIMEOUT
         self._serials = itertools.count()
         self._calls: list[Mailbox] = []  # oldest first
         self._watcher = asyncio.create_task(self._watch())
 
-    async def generate(self, submission: Submission) -> AsyncIterator[Message]:
+    async def generate(self, submission: Submission) -> AsyncIterator[EngineMessage]:
         if refusal := self._refusal(submission):
             yield refusal
             return
@@ -59,7 +66,7 @@ class EngineReplica:
     def _refusal(self, submission: Submission) -> Refusal | None:
         if submission.fingerprint not in (None, self._engine.fingerprint):
             return Refusal("other fingerprint")
-        if submission.edition not in (None, self._edition):
+        if submission.edition not in (None, self._digest):
             return Refusal("other edition")
         if not submission.skip_queue_limit and self._is_full():
             return Refusal("full")
@@ -74,7 +81,7 @@ class EngineReplica:
                 return len(self._calls) - running >= self._settings.max_queue
         return False
 
-    async def _run(self, requests: list[Request], mailbox: Mailbox) -> AsyncIterator[Message]:
+    async def _run(self, requests: list[Request], mailbox: Mailbox) -> AsyncIterator[EngineMessage]:
         if _quick_to_prepare(requests):
             sequences = self._prepare(requests, mailbox)
         else:
@@ -89,7 +96,7 @@ class EngineReplica:
         timeout, more = min(ADMISSION_SECONDS, self._heartbeat), True
         while more:
             batches, more = await mailbox.take(timeout)
-            yield News(self._engine.fingerprint, batches)
+            yield OutputBatches(self._engine.fingerprint, batches)
             timeout = self._heartbeat
 
     def _prepare(self, requests: list[Request], mailbox: Mailbox) -> list[Any] | Failure:
@@ -98,12 +105,12 @@ class EngineReplica:
             return [self._engine.prepare(replace(request, id=name)) for request, name in named]
         except RequestError as error:
             return Failure(error.message, error.param, error.status)
-        except Exception:  # the engine itself is untouched, so only this request fails
+        except Exception:  # `prepare` changes no engine state, so only this request fails
             logger.exception("A request could not be prepared.")
             return Failure("The engine could not prepare this request. Its log says why.", status=500)
 
     async def _watch(self) -> None:
-        """Health is that steps end. A long prompt or queue makes more steps, not longer ones."""
+        """Exit if a step hangs. A long prompt or queue is no hang: it makes more steps, not longer ones."""
         while True:
             if self._thread.seconds_in_this_step > self._settings.step_timeout:
                 _quit(f"A step has outlasted step_timeout, {self._settings.step_timeout:g} s.")
@@ -112,16 +119,16 @@ class EngineReplica:
 
 
 def _quick_to_prepare(requests: list[Request]) -> bool:
-    """Such requests need no thread, and so never wait behind others' grammars."""
+    """Whether to prepare on the event loop, and so not wait in the thread pool behind slow grammars."""
     plain = not any(each.grammar or each.bad_words or each.reply for each in requests)
     return plain and len(requests) <= 8 and sum(len(each.prompt) for each in requests) <= 8192
 
 
 def _load(settings: Settings) -> Any:
-    # Ray has set this from our logical CPUs, which only place the replica.
+    # Ray sets this from `num_cpus`, which we use only for placement, not as a thread count.
     os.environ.pop("OMP_NUM_THREADS", None)
     progress.write("starting")
-    from sameseed.workers.startup import load_engine  # torch stays out of the driver, which imports this file
+    from sameseed.workers.startup import load_engine  # late, to keep torch out of the driver
 
     checkpoint = open_checkpoint(settings.model, settings.revision, weights=True)
     engine = load_engine(settings, checkpoint, progress.write)
@@ -130,6 +137,6 @@ def _load(settings: Settings) -> Any:
 
 
 def _quit(reason: str) -> NoReturn:
-    """A broken engine cannot drain. Dying is the quickest way to move its streams and be replaced."""
+    """Exit at once. A broken engine cannot drain, and exiting starts failover and replacement soonest."""
     logger.critical("%s This replica is exiting, to be replaced.", reason, exc_info=sys.exception())
     os._exit(1)

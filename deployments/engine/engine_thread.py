@@ -14,6 +14,7 @@ from sameseed.deployments.engine.mailbox import Mailbox
 if TYPE_CHECKING:
     from sameseed.workers.engine import Engine
 
+# The bounds on the time between a stream's messages.
 SHORTEST_GAP_SECONDS = 0.05  # text that comes twenty times a second already looks continuous
 LONGEST_GAP_SECONDS = 1.0
 STATS_SECONDS = 0.5
@@ -85,11 +86,11 @@ class EngineThread:
             self._loop.call_soon_threadsafe(_wake, due)
 
     def _streams_due(self) -> set[Mailbox]:
-        """All streams go out together, and less often the more there are, to keep within `message_rate`."""
+        """The streams to flush now: all or none. More streams wait longer, to keep to `message_rate`."""
         waited = time.monotonic() - self._streams_sent_at
         if waited < SHORTEST_GAP_SECONDS:
             return set()
-        streams = {mailbox for mailbox in self._mailboxes.values() if mailbox.is_flowing}
+        streams = {mailbox for mailbox in self._mailboxes.values() if mailbox.is_paced}
         if waited < min(len(streams) / self._message_rate, LONGEST_GAP_SECONDS):
             return set()
         self._streams_sent_at = time.monotonic()

@@ -1,7 +1,7 @@
 """One call's outputs on their way from the engine's thread to the event loop.
 
-Each message to a client costs Ray milliseconds of CPU, which on a small machine come out of the engine's.
-So outputs gather here, and the loop is woken only when they are due.
+Each streamed message costs Ray milliseconds of CPU, which a small machine takes from the engine. So outputs
+are merged here, and the event loop is woken only when a message should be sent.
 """
 
 import asyncio
@@ -14,25 +14,26 @@ from sameseed.core.messages import Output
 from sameseed.deployments.calls import Submission
 from sameseed.deployments.metrics import EngineMetrics
 
-EAGER_TOKENS = 4  # sent singly, since a reply's first character may take that many
+EAGER_TOKENS = 4  # a reply's first tokens are sent one by one, since its first character may need 4
 
 
 @dataclass
-class Progress:
-    """Of one sequence. `id` is the caller's name for it."""
-
-    id: str
+class SequenceProgress:
+    id: str  # the caller's id for the request
     tokens: int = 0
     first_token_seconds: float | None = None
 
 
 class Mailbox:
     def __init__(self, serial: int, submission: Submission, metrics: EngineMetrics) -> None:
-        # The engine gets ids of our own: callers' ids may clash, with each other's or an earlier attempt's.
+        # Keyed by ids that we make for the engine. A caller's id may equal another's or an earlier attempt's.
         self.unfinished = {
-            f"{serial}.{index}": Progress(request.id) for index, request in enumerate(submission.requests)
+            f"{serial}.{index}": SequenceProgress(request.id)
+            for index, request in enumerate(submission.requests)
         }
-        self.is_flowing = False  # a stream that has begun, and leaves its pace to us
+        self.is_paced = (
+            False  # a begun stream with no `interval`, which the engine's thread flushes on a timer
+        )
         self.due = asyncio.Event()
         self._stream = submission.stream
         self._interval = submission.interval
@@ -43,7 +44,7 @@ class Mailbox:
         self._sealed: list[list[Output]] = []
 
     def add(self, output: Output) -> bool:
-        """On the engine's thread. Returns whether the caller should now hear of what has gathered."""
+        """Merge an output into the open batch, on the engine's thread. Returns whether to send it now."""
         progress = self.unfinished[output.id]
         eager = progress.tokens < EAGER_TOKENS
         self._measure(progress, output)
@@ -58,24 +59,24 @@ class Mailbox:
         if not self._stream:
             return not self.unfinished
         if self._interval is None:
-            self.is_flowing = True
+            self.is_paced = True
             return output.last or eager
         return output.last or len(gathered.tokens) >= self._interval or progress.tokens == len(output.tokens)
 
     def seal(self) -> bool:
-        """End a batch, so that later outputs stay apart even if the loop is late. False if it is empty."""
+        """Close the open batch, so that it stays one chunk even if the loop is late. False if it is empty."""
         with self._lock:
             return self._seal()
 
     async def take(self, timeout: float) -> tuple[list[list[Output]], bool]:  # noqa: ASYNC109
-        """Wait until outputs are due, or else take what there is. Also says whether more will come."""
+        """The batches so far, once they are due or `timeout` has passed, and whether more will come."""
         if self.unfinished:
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
                     await self.due.wait()
         self.due.clear()
         with self._lock:
-            if not (self._interval and self.unfinished):
+            if not (self._interval and self.unfinished):  # a heartbeat must not cut an interval short
                 self._seal()
             batches, self._sealed = self._sealed, []
             return batches, bool(self.unfinished)
@@ -87,7 +88,7 @@ class Mailbox:
         self._gathering = {}
         return True
 
-    def _measure(self, progress: Progress, output: Output) -> None:
+    def _measure(self, progress: SequenceProgress, output: Output) -> None:
         progress.tokens += len(output.tokens)
         if progress.first_token_seconds is None:
             progress.first_token_seconds = time.monotonic() - self._arrived

@@ -53,7 +53,7 @@ def test_our_router_can_still_ask_serve_to_back_off():
 
 def test_ray_knows_every_variable_that_we_set():
     """Ray ignores a variable that it does not know. It prefixes RAY_ to the names of its C++ options."""
-    ours = [*cluster.SERVE_TUNING, *cluster.QUIET_AT_REST, *cluster.PLAIN_LOG, *cluster.PRIVATE]
+    ours = [*cluster.SERVE_TUNING, *cluster.IDLE_TUNING, *cluster.PLAIN_LOG, *cluster.PRIVATE]
     ours += re.findall(r"^(\w+)=", (ROOT / "k8s/base/shared/ray.env").read_text(), re.MULTILINE)
     unknown = {name if name.isupper() else name.removeprefix("RAY_") for name in ours} - {"PYTHONWARNINGS"}
     folder = Path(ray.__file__).parent

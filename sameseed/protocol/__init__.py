@@ -1,0 +1,1 @@
+"""Holds only the module path under which messages between replicas are pickled."""

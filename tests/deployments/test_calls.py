@@ -1,0 +1,57 @@
+"""In a rolling update, replicas of release 0.1.0 and of this one call each other. The values are 0.1.0's."""
+
+import pickle
+import pkgutil
+import subprocess
+import sys
+
+import pytest
+
+from sameseed.core.messages import Output
+from sameseed.core.settings.configuration import make_settings
+from sameseed.deployments.calls import planning_digest
+
+RELEASED_FIELDS = {
+    "sameseed.deployments.calls:Submission": "requests stream interval edition fingerprint skip_queue_limit",
+    "sameseed.deployments.calls:News": "fingerprint batches",
+    "sameseed.deployments.calls:Refusal": "reason",
+    "sameseed.protocol.messages:Request": "id prompt reply seed max_tokens min_tokens sampling bias stop "
+    "stop_token_ids ignore_eos skip_special_tokens bad_words grammar reasoning logprobs prompt_logprobs "
+    "cache_salt",
+    "sameseed.protocol.messages:Sampling": "temperature top_k top_p min_p repetition_penalty "
+    "repetition_scope frequency_penalty presence_penalty watermarking",
+    "sameseed.protocol.messages:PackedBias": "digest bans ids values",
+    "sameseed.protocol.messages:Reasoning": "start end opened max_tokens",
+    "sameseed.protocol.messages:Output": "id tokens logprobs prompt_logprobs finish failure watermarked "
+    "cached_tokens accepted_drafts rejected_drafts",
+    "sameseed.protocol.messages:Logprob": "value rank top",
+    "sameseed.protocol.messages:Finish": "reason matched",
+    "sameseed.protocol.messages:Failure": "message param status",
+}
+
+
+@pytest.mark.parametrize("name", RELEASED_FIELDS)
+def test_a_message_is_pickled_with_its_released_name_and_fields(name):
+    message = pkgutil.resolve_name(name)
+    assert pickle.dumps(message, protocol=0).decode().split()[:2] == f"c{name}".split(":")
+    assert list(message.__struct_fields__) == RELEASED_FIELDS[name].split()
+
+
+def test_a_process_that_has_imported_nothing_of_ours_can_unpickle_a_message():
+    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer).tokens)"
+    message = pickle.dumps(Output(id="a", tokens=[5]))
+    assert subprocess.check_output([sys.executable, "-c", code], input=message, timeout=60) == b"[5]\n"
+
+
+def test_the_same_settings_have_the_released_digest():
+    assert planning_digest(make_settings()).hex() == "897b769a8ba9b507e4a307fccf1413a8"
+    settings = make_settings(
+        model="m",
+        revision="r",
+        max_model_len=9,
+        watermark_key_file="k",
+        reasoning_share=0.5,
+        served_model_name="x",
+        threads=2,
+    )
+    assert planning_digest(settings).hex() == "c680eddb5a37f305069951444effb7ae"
