@@ -1,1 +1,1 @@
-"""Tests of `deployments/`, most of them on real Ray."""
+"""Tests of `deployments/`. Admission, failover, interrupt and shared_cluster start real Ray clusters."""
