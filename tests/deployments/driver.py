@@ -23,11 +23,11 @@ async def outcome(application, model, salt=None, copies=1, **settings):
         try:
             generation = await backend.generate([request], request_id="same", stream=False, interval=None)
         except RequestError as error:
-            return error.status
+            return error.code
         try:
             return sum([len(output.tokens) async for batch in generation for output in batch])
         except RequestError as error:
-            return error.status
+            return error.code
         finally:
             await generation.aclose()
 
@@ -38,6 +38,7 @@ async def main(application, model, slow, held):
     print(*await outcome(application, model, slow, copies=2))
     print(*await outcome(application, model, held, request_timeout=1))
     print(*await outcome(application, model, revision="older"))
+    # Wait until the engines have scaled to zero.
     while serve.status().applications[application].deployments["EngineReplica"].replica_states:  # noqa: ASYNC110
         await asyncio.sleep(0.2)
     print(*await outcome(application, model, copies=3, replica_timeout=0.2, max_slots=1, max_queue=1))

@@ -1,4 +1,4 @@
-"""One engine with two slots and a queue of two, which at last is lost for good."""
+"""A real server with one engine, two slots and a queue of two. The last test kills that server."""
 
 import os
 import socket
@@ -64,6 +64,8 @@ def test_clients_that_leave_release_everything(server, faults, stream, headers):
 
 def test_a_client_that_does_not_read_holds_up_nobody(server):
     body = SHORT | {"n": 2, "max_tokens": 1000, "logprobs": 20, "stream": True}
+    earlier = Call(server, **SHORT).wait()  # the log lags, so wait until it has every earlier request
+    wait_for(lambda: earlier.headers["x-sameseed-request-id"] in server.log)
     lines_before = server.log.count("INFO request")
     idler = Call(server, read=False, **body)  # over a megabyte, to a socket with a small buffer
     assert Call(server, **SHORT).choices()

@@ -1,4 +1,4 @@
-"""One server with two engines and two ingresses meets one failure after another, and is then stopped."""
+"""Failures on a real server with two engines and two ingresses. The last test stops that server."""
 
 import json
 import signal
@@ -15,7 +15,7 @@ from harness.tokenizers import byte_level_tokenizer
 KEY = "918273645546372819"
 SECRET_PROMPT = "a prompt that no log may hold"
 VOCABULARY = 50_000
-LONG = {"max_tokens": 40, "ignore_eos": True, "stream": True, "seed": 1}
+LONG = {"prompt": SECRET_PROMPT, "max_tokens": 40, "ignore_eos": True, "stream": True, "seed": 1}
 SCHEMA = {"type": "array", "items": {"type": "boolean"}, "minItems": 8, "maxItems": 8}
 KINDS = [
     {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.5, "watermarking": False},
@@ -48,9 +48,9 @@ def server(tmp_path_factory, faults):
 
 
 def sixteen_requests(server, **extra):
-    """Every kind of state that a resumed reply must rebuild. The last four are unstreamed."""
+    """Every kind of state that a resumed reply must rebuild, in 20 sequences. Four are unstreamed."""
     bodies = [LONG | KINDS[index % 4] | {"seed": index, "stream": index < 12} for index in range(16)]
-    return [Call(server, prompt=SECRET_PROMPT, **body, **extra) for body in bodies]
+    return [Call(server, **body, **extra) for body in bodies]
 
 
 @pytest.fixture(scope="module")
@@ -65,32 +65,41 @@ def wait_for_two_engines(server, faults):
             call.choices()
         return len(set(faults.replicas(salt))) == 2
 
-    wait_for(both_answer, 300, pause=1)
+    wait_for(both_answer, 300)
 
 
 def test_everything_listens_on_loopback_and_only_engines_load_torch(server):
     processes = [psutil.Process(server.process.pid), *server.processes()]
     sockets = [each for process in processes for each in process.net_connections()]
     addresses = {each.laddr.ip for each in sockets} | {each.raddr.ip for each in sockets if each.raddr}
-    assert {address.removeprefix("::ffff:") for address in addresses} <= {"127.0.0.1", "::1"}
+    assert {address.removeprefix("::ffff:") for address in addresses} - {"::1"} == {"127.0.0.1"}
     with_torch = [each for each in processes if any("libtorch" in part.path for part in each.memory_maps())]
-    assert with_torch == server.replicas("EngineReplica")
+    assert with_torch == server.replicas("EngineReplica") != []
 
 
-def strike_under_sixteen_replies(server, faults, unbroken, blow):
+def signal_an_engine_in_mid_reply(server, faults, number):
+    """Returns that engine's process, and the replies to the sixteen requests."""
+    wait_for_two_engines(server, faults)
     salt = faults.salt("held")
     calls = sixteen_requests(server, cache_salt=salt)
     wait_for(lambda: len(faults.replicas(salt)) == 20 and all(call.events for call in calls[:12]))
-    victim, lost = Counter(faults.replicas(salt)).most_common(1)[0]
-    psutil.Process(victim).send_signal(blow)
+    pid, lost = Counter(faults.replicas(salt)).most_common(1)[0]
+    (engine := psutil.Process(pid)).send_signal(number)
     faults.release(salt)
-    assert [call.choices() for call in calls] == unbroken
-    assert len(faults.replicas(salt)) == 20 + lost
+    replies = [call.choices() for call in calls]
+    assert len(faults.replicas(salt)) == 20 + lost  # each lost sequence was resumed, and no other
+    return engine, replies
 
 
-def test_sixteen_replies_outlive_a_frozen_replica(server, faults, unbroken):
+@pytest.fixture(scope="module")
+def frozen(server, faults):
+    return signal_an_engine_in_mid_reply(server, faults, signal.SIGSTOP)
+
+
+def test_sixteen_replies_outlive_a_frozen_replica(unbroken, frozen):
     """Early, so that the tests below run while Serve replaces it."""
-    strike_under_sixteen_replies(server, faults, unbroken, signal.SIGSTOP)
+    _, replies = frozen
+    assert replies == unbroken
 
 
 def test_tokens_are_grouped_unless_the_interval_says_otherwise(server):
@@ -105,11 +114,6 @@ def test_tokens_are_grouped_unless_the_interval_says_otherwise(server):
     assert len(grouped) < 100
 
 
-def test_a_request_too_large_for_grpc_is_answered(server):
-    words = [f"{index:04}" + "x" * 1000 for index in range(4000)]
-    assert Call(server, **LONG, bad_words=words).choices() == Call(server, **LONG).choices()
-
-
 def twenty_biased_requests(server, first_banned):
     banned = range(first_banned, first_banned + 40_000)
     bias = dict.fromkeys(map(str, banned), -100)
@@ -119,23 +123,33 @@ def twenty_biased_requests(server, first_banned):
     assert not any(token in banned for token in tokens)
 
 
-def test_a_long_bias_list_is_normalized_once_in_the_cluster(server):
+@pytest.fixture(scope="module")
+def first_bias_metrics(server):
+    """The metrics after the server's first long list. Tests that send others use this, to come later."""
     twenty_biased_requests(server, 1000)
     wait_for(
         lambda: server.metric("bias_cache_queries_total") == 20 and server.metric("bias_normalizations_total")
     )
-    ingresses = [labels for name, labels, _ in server.metrics() if name.endswith("bias_cache_queries_total")]
-    assert len(ingresses) == 2
-    assert server.metric("bias_cache_hits_total") == 18
-    assert server.metric("bias_normalizations_total") == 1
+    return server.metrics()
 
 
+def test_a_long_bias_list_is_normalized_once_in_the_cluster(first_bias_metrics):
+    def by_replica(metric):
+        return [value for name, _, value in first_bias_metrics if name == f"ray_sameseed_{metric}_total"]
+
+    assert len(by_replica("bias_cache_queries")) == 2
+    assert sum(by_replica("bias_cache_hits")) == 18
+    assert by_replica("bias_normalizations") == [1]
+
+
+@pytest.mark.usefixtures("first_bias_metrics")
 def test_a_long_bad_bias_list_is_refused_by_entry(server):
     call = Call(server, logit_bias=dict.fromkeys(map(str, range(500)), 1) | {"cat": 1}).wait()
     assert (call.status, call.error["param"]) == (400, "logit_bias")
     assert "cat" in call.error["message"]
 
 
+@pytest.mark.usefixtures("first_bias_metrics")
 def test_requests_succeed_with_the_bias_cache_killed(server):
     (cache,) = server.replicas("BiasCache")
     cache.kill()
@@ -154,11 +168,15 @@ def test_a_long_prefill_is_not_a_hang(server, faults):
     assert faults.replicas(salt) == [engine.pid]
 
 
-def test_a_frozen_replica_is_replaced_and_sixteen_replies_outlive_a_killed_one(server, faults, unbroken):
-    stopped = [each for each in server.replicas("EngineReplica") if each.status() == psutil.STATUS_STOPPED]
-    wait_for(lambda: not survivors(stopped))
+def test_a_frozen_replica_is_replaced(server, faults, frozen):
+    engine, _ = frozen
+    wait_for(lambda: not survivors([engine]), 45)  # under drain_timeout, and under Serve's default of 104 s
     wait_for_two_engines(server, faults)
-    strike_under_sixteen_replies(server, faults, unbroken, signal.SIGKILL)
+
+
+def test_sixteen_replies_outlive_a_killed_replica(server, faults, unbroken):
+    _, replies = signal_an_engine_in_mid_reply(server, faults, signal.SIGKILL)
+    assert replies == unbroken
 
 
 def test_a_broken_engine_is_replaced_and_its_reply_goes_on(server, faults):
@@ -177,6 +195,7 @@ def test_a_poisonous_request_is_given_up(server, faults):
     assert len(faults.replicas(salt)) == 3
 
 
+@pytest.mark.usefixtures("frozen")
 def test_metrics_and_logs_tell_what_happened_and_no_secret(server):
     wait_for(lambda: status(server, "/ready") == 200)
     call = Call(server, **LONG).wait()

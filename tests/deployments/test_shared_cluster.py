@@ -14,12 +14,16 @@ from sameseed.deployments.preflight import check_serve_args
 
 KEY = "key-from-the-node"
 REPLY = {"max_tokens": 30, "ignore_eos": True, "seed": 1, "headers": {"authorization": f"Bearer {KEY}"}}
+RAYS_GRPC_DEFAULTS = {
+    "RAY_SERVE_PROXY_USE_GRPC": "0",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(4 << 20),
+}
 SERVE_CLI = Path(sys.executable).with_name("serve")
 
 
 @pytest.fixture(scope="module")
 def cluster(faults):
-    with ray_cluster(faults.environment) as cluster:
+    with ray_cluster(faults.environment | RAYS_GRPC_DEFAULTS) as cluster:
         yield cluster
 
 
@@ -83,8 +87,16 @@ def test_load_adds_a_replica_and_its_removal_loses_no_stream(server, faults):
         assert call.choices() == expected
 
 
+def test_a_request_too_large_for_grpc_is_answered(server):
+    words = [f"{index:04}" + "x" * 1020 for index in range(4096)]  # 4 MiB
+    assert Call(server, **REPLY, bad_words=words).choices() == Call(server, **REPLY).choices()
+
+
 def test_the_key_comes_from_the_ingress_and_not_from_the_builder(server):
     assert Call(server, headers={"authorization": "Bearer revoked"}).wait().status == 401
+    assert (
+        Call(server, **REPLY | {"max_tokens": -1}).wait().status == 400
+    )  # past the key, with no engine needed
 
 
 def test_from_zero_replicas_a_request_wakes_the_service(server):
@@ -98,8 +110,8 @@ def test_a_job_driver_gets_replies_deadlines_and_a_bounded_wait(server, cluster,
     command = [sys.executable, "-m", "tests.deployments.driver", *arguments]
     lines = subprocess.check_output(command, env=cluster.environment, cwd=ROOT, text=True, timeout=300)
     same_ids, past_the_deadline, for_another_revision, with_no_replica = lines.splitlines()[-4:]
-    assert (same_ids, past_the_deadline, for_another_revision) == ("20 21", "504", "503")
-    assert with_no_replica == "503 503 429"
+    assert (same_ids, past_the_deadline, for_another_revision) == ("20 21", "timeout", "updating")
+    assert with_no_replica == "no_replica no_replica overloaded"
 
 
 @pytest.mark.parametrize("args", [{"api_key": KEY}, {"port": 1}, {"max_slot": 1}], ids=str)
