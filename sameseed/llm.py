@@ -1,36 +1,36 @@
 """The Python API: the engine in this process, without Ray."""
 
-import itertools
+import asyncio
 import json
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Mapping, Sequence, Set
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
+
+from msgspec.structs import replace
 
 from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import Logprob
 from sameseed.core.settings import DEFAULT_MODEL, Scope
 from sameseed.core.settings.configuration import make_settings, refuse_outside
-from sameseed.frontend import bias
 from sameseed.frontend.body.fields import Fields
 from sameseed.frontend.chat.calls import ToolCall
 from sameseed.frontend.chat.conversation import Conversation
-from sameseed.frontend.dialects.base import as_prompts
+from sameseed.frontend.dialects.base import Delivery, as_prompts
 from sameseed.frontend.dialects.chat import ChatLogprobs
 from sameseed.frontend.dialects.completions import Prompts
 from sameseed.frontend.planning.model import ServedModel
-from sameseed.frontend.planning.plan import RequestPlan, make_plan
 from sameseed.frontend.planning.query import ALIASES, Query, RequestOptions
 from sameseed.frontend.reply.answer import Answer, Choice
+from sameseed.frontend.service.service import Service, new_request_id
+from sameseed.local_backend import LocalBackend
 
 Messages = Sequence[Mapping[str, Any]]
-
-_normalize_bias = lru_cache(maxsize=4)(bias.normalize)  # a long list tends to come again
 
 
 @dataclass(frozen=True)
@@ -58,16 +58,18 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
-        from sameseed.workers.startup import load_engine  # it brings torch, which takes seconds
+        from sameseed.workers.startup import load_engine  # it imports torch, which takes seconds
 
         self._settings = make_settings(model=os.fspath(model), **settings)
         refuse_outside(self._settings, Scope.LLM, "in LLM, which is one engine with no server")
         checkpoint = open_checkpoint(self._settings.model, self._settings.revision, weights=True)
-        self._model = ServedModel(self._settings, checkpoint)
+        served = ServedModel(self._settings, checkpoint)
         self._engine = load_engine(self._settings, checkpoint)
-        # On a thread of its own, the engine takes one call at a time, and Ctrl-C cannot tear a step.
-        self._engine_thread = ThreadPoolExecutor(1, "sameseed-engine")
-        self._numbers = itertools.count()
+        self._service = Service(served, LocalBackend(self._engine))
+        # The service needs an event loop, and the caller's thread may already run one, as a notebook's does.
+        self._loop = loop = asyncio.new_event_loop()
+        threading.Thread(target=_run_until_stopped, args=[loop], name="sameseed-loop", daemon=True).start()
+        weakref.finalize(self, loop.call_soon_threadsafe, loop.stop).atexit = False
 
     @property
     def system_fingerprint(self) -> str:
@@ -80,30 +82,28 @@ class LLM:
         fields = self._fields(options, "prompt", prompts)
         given, checked = fields.take(Prompts).prompt, fields.take(RequestOptions)
         is_scoring = checked.prompt_logprobs is not None
-        return self._run(
-            [self._plan(Query(as_prompts(given, "prompt"), checked, "prompt", is_scoring), fields)]
-        )
+        return self._run(Query(as_prompts(given, "prompt"), checked, "prompt", is_scoring), fields)
 
     def chat(self, messages: Messages | Sequence[Messages], **options: Any) -> list[Reply]:
         """Answer one conversation or several. Each gets `n` replies, in the conversations' order."""
         is_batch = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
-        plans: list[RequestPlan] = []
-        for each in messages if is_batch else [messages]:
-            fields = self._fields(options, "messages", each)
-            conversation, alternatives = fields.take(Conversation), fields.take(ChatLogprobs).top_count()
-            checked = fields.take(RequestOptions, logprobs=alternatives)
-            if plans and checked.completion_token_ids:
-                raise RequestError("completion_token_ids needs one conversation.", "completion_token_ids")
-            plans.append(self._plan(Query([conversation], checked, "messages"), fields))
-        return self._run(plans)
+        first, *others = messages if is_batch else [messages]
+        fields = self._fields(options, "messages", first)
+        conversation, top_count = fields.take(Conversation), fields.take(ChatLogprobs).top_count()
+        checked = fields.take(RequestOptions, logprobs=top_count)
+        if others and checked.completion_token_ids:
+            raise RequestError("completion_token_ids needs one conversation.", "completion_token_ids")
+        parsed = [self._fields({}, "messages", each).take(Conversation).messages for each in others]
+        conversations = [replace(conversation, messages=each) for each in parsed]
+        return self._run(Query([conversation, *conversations], checked, "messages"), fields)
 
     def _fields(self, options: dict[str, Any], name: str, prompt: object) -> Fields:
-        """Through JSON, so that this door checks and means exactly what the others do."""
+        """Encode the keywords as JSON, so that they are checked exactly as an HTTP body is."""
         if name in options:
             raise RequestError(f"{name} is the first argument, not a keyword.", name)
         body = options | {name: prompt}
         if isinstance(biases := body.get("logit_bias"), Mapping):
-            # json offers no hook for keys, and ids often come out of an array.
+            # Token ids often come from an array, and json.dumps does not call `default` for keys.
             body["logit_bias"] = {
                 _as_json(key) if hasattr(key, "tolist") else key: biases[key] for key in biases
             }
@@ -115,35 +115,26 @@ class LLM:
         fields.rename(ALIASES)
         return fields
 
-    def _plan(self, query: Query, fields: Fields) -> RequestPlan:
+    def _run(self, query: Query, fields: Fields) -> list[Reply]:
         if unknown := fields.finish():
             warnings.warn(f"Unknown fields: {', '.join(unknown)}", stacklevel=3)
-        raw_bias = bytes(query.options.logit_bias)
-        packed = _normalize_bias(raw_bias, self._model.vocabulary.size) if raw_bias else None
-        with fields.errors_in_client_spelling():
-            return make_plan(query, packed, self._model, str(next(self._numbers)))
-
-    def _run(self, plans: list[RequestPlan]) -> list[Reply]:
-        answers = [Answer(plan, self._model.vocabulary) for plan in plans]
-        abandoned = threading.Event()
+        call = asyncio.run_coroutine_threadsafe(self._answer(query), self._loop)
         try:
-            self._engine_thread.submit(self._complete, answers, abandoned).result()
+            with fields.errors_in_client_spelling():
+                return [_reply(choice) for choice in call.result().choices]
         finally:
-            abandoned.set()
-        return [_reply(choice) for answer in answers for choice in answer.choices]
+            call.cancel()  # after Ctrl-C, this takes the requests out of the engine
 
-    def _complete(self, answers: list[Answer], abandoned: threading.Event) -> None:
-        engine = self._engine
-        owners = {choice.request.id: answer for answer in answers for choice in answer.choices}
-        for sequence in [engine.prepare(choice.request) for answer in answers for choice in answer.choices]:
-            engine.submit(sequence)
-        try:
-            while not (engine.idle or abandoned.is_set()):
-                for output in engine.step():
-                    owners[output.id].absorb([output])
-        finally:
-            for request_id in owners:
-                engine.cancel(request_id)
+    async def _answer(self, query: Query) -> Answer:
+        async with self._service.generate(query, Delivery(), new_request_id()) as (answer, generation):
+            async for outputs in generation:
+                answer.absorb(outputs)
+        return answer
+
+
+def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
+    with closing(loop):
+        loop.run_forever()
 
 
 def _as_json(value: Any) -> Any:

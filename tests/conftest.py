@@ -1,24 +1,34 @@
 import functools
 import os
 import signal
-from pathlib import Path
 
 import pytest
 
 # torch's idle threads would spin on the cores that the engine and the servers need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-RAY_FOLDERS = {"api", "deployments", "released", "shipping"}
+# Tests elsewhere that need a cluster carry the `ray` mark themselves.
+RAY_PATHS = ("tests/deployments/", "tests/released/test_files.py", "tests/released/test_server.py")
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would otherwise start with the group that has most tests
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    """`make test` has two workers. One runs the Ray clusters, one at a time, and mostly waits for them."""
-    if not config.pluginmanager.hasplugin("xdist"):
-        return
+def pytest_collection_modifyitems(items):
+    """Under xdist, the Ray tests are one group, which goes first and runs one cluster at a time.
+
+    The rest are grouped by folder, to share package fixtures, and go to whichever worker is free.
+    """
     for item in items:
-        folder = item.path.relative_to(Path(__file__).parent).parts[0]
-        item.add_marker(pytest.mark.xdist_group("ray" if folder in RAY_FOLDERS else "local"))
+        if item.nodeid.startswith(RAY_PATHS):
+            item.add_marker(pytest.mark.ray)
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=lambda item: not item.get_closest_marker("ray"))
+        for item in items:
+            group = "ray" if item.get_closest_marker("ray") else item.module.__package__
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_sessionstart():
@@ -27,9 +37,8 @@ def pytest_sessionstart():
 
 
 def pytest_runtest_setup(item):
-    group = item.get_closest_marker("xdist_group")
-    if "PYTEST_XDIST_WORKER" in os.environ and group.args == ("local",):
-        os.nice(max(0, 10 - os.nice(0)))  # the clusters' tests take longer, so they get the cores first
+    if "PYTEST_XDIST_WORKER" in os.environ and not item.get_closest_marker("ray"):
+        os.nice(max(0, 10 - os.nice(0)))  # the Ray tests cannot be split, so they get the cores first
 
 
 @pytest.fixture(scope="session")

@@ -96,5 +96,5 @@ class Query(Struct, frozen=True):
 
     @property
     def conversation(self) -> Conversation | None:
-        """A conversation is always its query's only prompt."""
+        """The first prompt, if this is a chat. Any others differ from it only in their messages."""
         return self.prompts[0] if isinstance(self.prompts[0], Conversation) else None

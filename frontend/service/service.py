@@ -1,4 +1,4 @@
-"""From a body's bytes to a reply's bytes. HTTP and batch files both come through here."""
+"""The request pipeline. HTTP and batch files enter it with a body, and `LLM` with a `Query`."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from sameseed.core.errors import RequestError
 from sameseed.core.messages import PackedBias
 from sameseed.frontend.body import wire
 from sameseed.frontend.body.fields import Fields
-from sameseed.frontend.dialects.base import Dialect, error_body
+from sameseed.frontend.dialects.base import Delivery, Dialect, error_body
 from sameseed.frontend.dialects.chat import Chat
 from sameseed.frontend.dialects.completions import Completions
 from sameseed.frontend.dialects.responses import Responses
@@ -40,7 +40,7 @@ DIALECTS: dict[str, type[Dialect]] = {
     "/generate": SGLang,
 }
 
-_BULKY_BYTES = 1 << 20
+_LARGE_BODY_BYTES = 1 << 20
 
 
 def new_request_id() -> str:
@@ -68,9 +68,10 @@ class BufferedResponse(NamedTuple):
 class Service:
     def __init__(self, model: ServedModel, backend: Backend) -> None:
         self.model, self.settings, self.backend = model, model.settings, backend
-        # Slow work stays off the event loop, and bulky bodies wait for each other rather than delay the rest.
-        self._usual = ThreadPoolExecutor(16, "sameseed-read")
-        self._bulky = ThreadPoolExecutor(2, "sameseed-read-bulky")
+        # Parsing and tokenizing stay off the event loop. Large bodies get their own threads, so that they
+        # queue behind each other and not in front of small ones.
+        self._threads = ThreadPoolExecutor(16, "sameseed-read")
+        self._large_body_threads = ThreadPoolExecutor(2, "sameseed-read-large")
 
     async def answer(self, url: str, body: bytes) -> BufferedResponse:
         """The status and JSON that posting `body` to `url` gives, unstreamed whatever the body says."""
@@ -95,46 +96,53 @@ class Service:
             )
 
     async def read(self, reader: Reader[T], body: bytes) -> tuple[T, list[str]]:
-        """What `reader` makes of a body, and the unknown fields that the server lets pass."""
+        """Run `reader` on a body's fields. Also returns the unknown fields, under `unknown_fields: warn`."""
 
         def read() -> tuple[T, list[str]]:
             fields = Fields(body, self.settings)
             return reader(fields, self.model), fields.finish()
 
-        return await self.in_thread(body, read)
+        return await self.in_thread(len(body), read)
 
-    async def in_thread(self, body: bytes, function: Callable[..., T], *arguments: Any) -> T:
-        threads = self._bulky if len(body) > _BULKY_BYTES else self._usual
+    async def in_thread(self, body_size: int, function: Callable[..., T], *arguments: Any) -> T:
+        threads = self._large_body_threads if body_size > _LARGE_BODY_BYTES else self._threads
         return await asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
 
     @asynccontextmanager
     async def exchange(
         self, reader: Reader[Dialect], body: bytes, request_id: str, may_stream: bool = True
     ) -> AsyncIterator[Exchange]:
-        """Check a body and have it admitted. Leaving the context cancels whatever is unfinished."""
+        """Parse a body, apply the server's limits to it, and `generate`."""
         dialect, unknown_fields = await self.read(reader, body)
         if not may_stream:
             dialect.delivery = replace(dialect.delivery, stream=False)
+        query, delivery = dialect.query, dialect.delivery
         with dialect.fields.errors_in_client_spelling():
-            answer, generation = await self._admit(dialect, body, request_id)
-            try:
+            self._check_sequences(query)
+            async with self.generate(query, delivery, request_id, len(body)) as (answer, generation):
                 yield Exchange(dialect, answer, generation, unknown_fields, self.settings.max_reply_bytes)
-            finally:
-                await asyncio.shield(generation.aclose())  # a leaving client may cancel this task twice
 
-    async def _admit(self, dialect: Dialect, body: bytes, request_id: str) -> tuple[Answer, Generation]:
-        query, delivery, bias = dialect.query, dialect.delivery, None
-        if (count := len(query.prompts) * query.options.n) > (limit := self.settings.max_sequences):
-            message = f"{query.prompt_field} and n come to {count} sequences; the limit is {limit}."
-            raise RequestError(message, query.prompt_field)
-        if raw_bias := bytes(query.options.logit_bias):
-            bias = await self.backend.normalize_bias(raw_bias, self.model.vocabulary)
-        plan, answer = await self.in_thread(body, self._plan, query, bias, request_id)
+    @asynccontextmanager
+    async def generate(
+        self, query: Query, delivery: Delivery, request_id: str, body_size: int = 0
+    ) -> AsyncIterator[tuple[Answer, Generation]]:
+        """Plan a query and have the backend admit it. Leaving the context cancels whatever is unfinished."""
+        raw_bias = bytes(query.options.logit_bias)
+        bias = await self.backend.normalize_bias(raw_bias, self.model.vocabulary) if raw_bias else None
+        plan, answer = await self.in_thread(body_size, self._plan, query, bias, request_id)
         generation = await self.backend.generate(
             plan.requests, request_id=request_id, stream=delivery.stream, interval=delivery.stream_interval
         )
-        answer.fingerprint = generation.fingerprint
-        return answer, generation
+        try:
+            answer.fingerprint = generation.fingerprint
+            yield answer, generation
+        finally:
+            await asyncio.shield(generation.aclose())  # a disconnect may cancel this task twice
+
+    def _check_sequences(self, query: Query) -> None:
+        if (count := len(query.prompts) * query.options.n) > (limit := self.settings.max_sequences):
+            message = f"{query.prompt_field} and n come to {count} sequences; the limit is {limit}."
+            raise RequestError(message, query.prompt_field)
 
     def _plan(self, query: Query, bias: PackedBias | None, request_id: str) -> tuple[RequestPlan, Answer]:
         plan = make_plan(query, bias, self.model, request_id)

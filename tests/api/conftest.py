@@ -1,8 +1,18 @@
+"""A test runs on the local backend, unless `also_on_ray` or `only_on_ray` puts it behind `sameseed serve`.
+
+Each model's module or folder defines the fixtures `local_server` and, if it needs one, `ray_server`.
+"""
+
 from dataclasses import replace
 
 import pytest
 
 from harness.servers import ray_cluster
+from tests.api.client import Client
+
+_RAY = pytest.param("ray", marks=pytest.mark.ray)
+also_on_ray = pytest.mark.parametrize("server", ["local", _RAY], indirect=True)
+only_on_ray = pytest.mark.parametrize("server", [_RAY], indirect=True)
 
 
 @pytest.fixture(scope="package")
@@ -11,7 +21,17 @@ def cluster():
         yield running
 
 
+@pytest.fixture
+def server(request):
+    return request.getfixturevalue(f"{getattr(request, 'param', 'local')}_server")
+
+
+@pytest.fixture
+def client(server):
+    return Client(server.url)
+
+
 @pytest.fixture(params=[False, True], ids=["whole", "streamed"])
 def either(request, client):
-    """The module's client, once unstreamed and once streamed."""
+    """The client, once unstreamed and once streamed."""
     return replace(client, stream=request.param)

@@ -1,4 +1,4 @@
-"""Text completions on gpt2, over HTTP through Ray Serve."""
+"""Text completions on gpt2, over HTTP."""
 
 import itertools
 import math
@@ -8,22 +8,32 @@ from dataclasses import replace
 import pytest
 
 from harness.checkpoints import GPT2
+from harness.local_server import serve_locally
 from harness.servers import serve
-from tests.api.client import CHAT, COMPLETIONS, Client, user
+from tests.api.client import CHAT, COMPLETIONS, user
+from tests.api.conftest import also_on_ray
 
 CAT = {"logit_bias": {"3797": 100}}
+SETTINGS = {"unknown_fields": "warn", "exclude_input_in_output": True}
 
 
 @pytest.fixture(scope="module")
-def client(cluster):
-    with serve(GPT2, cluster=cluster, unknown_fields="warn", exclude_input_in_output=True) as server:
-        yield Client(server.url)
+def local_server():
+    with serve_locally(GPT2, **SETTINGS) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def ray_server(cluster):
+    with serve(GPT2, cluster=cluster, **SETTINGS) as server:
+        yield server
 
 
 def test_tokens_that_end_inside_characters(either):
     assert either.complete(max_tokens=3, logit_bias={"47490": 100}).text == "\ufffd\ufffd橶橶\ufffd"
 
 
+@also_on_ray
 def test_a_real_replacement_character_is_not_held_back(client):
     result = replace(client, stream=True).complete(max_tokens=3, logit_bias={"4210": 100}, stream_interval=1)
     assert [chunk["choices"][0]["text"] for chunk in result.envelopes[:-1]] == ["\ufffd"] * 3
@@ -40,6 +50,7 @@ def test_text_held_for_a_failed_match_is_sent_once(either):
     assert either.complete(**CAT, max_tokens=3, stop=[" cat dog", ""]).text == " cat cat cat"
 
 
+@also_on_ray
 def test_bad_requests_leave_a_running_stream_unharmed(client):
     streamed = replace(client, stream=True)
     bad = [{"logit_bias": {key: 1}} for key in ("50257", "-1", "cat")]
@@ -54,6 +65,7 @@ def test_bad_requests_leave_a_running_stream_unharmed(client):
     assert neighbour.result().text == " cat" * 24
 
 
+@also_on_ray
 def test_thirty_thousand_bans(either):
     bans = dict.fromkeys(map(str, range(30_000)), -100)
     assert (
@@ -95,6 +107,7 @@ def test_echoed_logprobs_are_raw_and_finite(either):
         assert all(-30 < other < 0 for other in top.values())
 
 
+@also_on_ray
 def test_scoring_a_prompt_gives_the_logprobs_of_generating_it(either):
     generated = either.complete([15496], max_tokens=4, logprobs=0)
     scored = either.complete([15496, *generated.token_ids], max_tokens=0, logprobs=0, echo=True)
@@ -121,6 +134,7 @@ def test_a_model_without_a_template_refuses_chat(either):
     assert "no chat template" in either.refusal(CHAT, {"messages": user("Hello")})["message"]
 
 
+@also_on_ray
 def test_unknown_fields_can_be_named_in_a_header(either):
     body = {"prompt": "Hello", "max_tokens": 1, "stream": either.stream, "colour": 1, "a\r\nb: é": 2}
     assert (
@@ -136,6 +150,7 @@ def test_the_server_can_leave_tritons_input_out(client):
     assert client.json(path, body | {"exclude_input_in_output": False})["text_output"] == "Hello cat"
 
 
+@also_on_ray
 @pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI is retiring text completions
 def test_the_openai_client(client):
     api = client.openai()

@@ -1,11 +1,15 @@
 """The Python API, and the behaviour that is the same through every door."""
 
+import asyncio
 import codecs
+import gc
 import json
 import signal
 import subprocess
 import sys
 import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import numpy as np
@@ -99,7 +103,7 @@ def test_a_reply_cut_at_any_token_continues_exactly(tmp_path, markers):
         (rest,) = llm.chat(user("Hi"), **fields, completion_token_ids=unbroken.token_ids[:cut])
         assert (rest.token_ids, rest.logprobs) == (unbroken.token_ids[cut:], unbroken.logprobs[cut:])
         given = codecs.utf_8_decode(
-            b"".join(llm._model.vocabulary.pieces[t] for t in unbroken.token_ids[:cut]), "replace"
+            b"".join(llm._service.model.vocabulary.pieces[t] for t in unbroken.token_ids[:cut]), "replace"
         )[0]
         answered = len(unbroken.reasoning + "</think>")
         assert rest.reasoning == unbroken.reasoning[len(given) :]
@@ -205,9 +209,11 @@ def test_python_values_are_checked_like_json(llm):
 
 
 def test_a_failed_call_leaves_nothing_running(llm):
+    before = llm._engine.stats().prompt_tokens
     with pytest.raises(RequestError):
-        llm.generate([[5]] * 40, allowed_token_ids=[END], min_tokens=1)
+        llm.generate([[5]] * 40, n=128, allowed_token_ids=[END], min_tokens=1)
     assert len(llm.generate("Hi", max_tokens=2, ignore_eos=True)[0].token_ids) == 2
+    assert llm._engine.stats().prompt_tokens - before < 40 * 128
 
 
 def test_ctrl_c_ends_a_call_and_spoils_no_other(llm):
@@ -222,6 +228,48 @@ def test_ctrl_c_ends_a_call_and_spoils_no_other(llm):
     with pytest.raises(KeyboardInterrupt):
         llm.generate([[7] * 99] * 8, **fields, n=128)
     assert llm.generate([7] * 99, **fields, max_tokens=5) == before
+    assert llm._engine.stats().steps - steps < 8 * 128 * 201 / 16  # what the whole call takes on 16 slots
+
+
+def test_threads_get_what_they_would_alone(llm):
+    def answer(seed):
+        return llm.generate("Hi", seed=seed, n=2, max_tokens=40, ignore_eos=True)
+
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(answer, range(16))) == list(map(answer, range(16)))
+
+
+def test_a_call_works_inside_a_running_event_loop(llm):
+    async def notebook_cell():
+        return llm.generate("Hi", seed=1, max_tokens=4)
+
+    assert asyncio.run(notebook_cell()) == llm.generate("Hi", seed=1, max_tokens=4)
+
+
+def test_an_engine_that_raises_fails_the_call(llm, monkeypatch):
+    monkeypatch.setattr(llm._engine, "step", lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        llm.generate("Hi")
+    monkeypatch.undo()
+    assert len(llm.generate("Hi", max_tokens=2, ignore_eos=True)[0].token_ids) == 2
+
+
+def test_the_servers_limit_on_sequences_does_not_apply(llm):
+    assert len(llm.generate([[5]] * 1025, max_tokens=1)) == 1025
+
+
+def test_dropping_it_frees_the_engine_and_ends_its_threads(folder):
+    threads_before = set(threading.enumerate())
+    llm = LLM(folder, max_slots=2)
+    llm.generate("Hi", max_tokens=2, logit_bias={5: 1})
+    engine, threads = weakref.ref(llm._engine), set(threading.enumerate()) - threads_before
+    threads = [thread for thread in threads if not thread.name.startswith("Thread-")]  # not tqdm's monitor
+    gc.disable()  # a cycle would hold a GPU's memory until the next collection
+    try:
+        del llm
+        wait_for(lambda: engine() is None and not any(thread.is_alive() for thread in threads), seconds=30)
+    finally:
+        gc.enable()
 
 
 def test_several_conversations_get_what_they_would_alone(llm):
@@ -263,10 +311,11 @@ def test_server_settings_reach_the_request(folder, tokenizer, tmp_path):
         "watermark_key_file": str(tmp_path / "key"),
     }
     llm = LLM(folder, **settings, watermark_enforce=True, unknown_fields="warn", max_slots=2)
-    with pytest.warns(UserWarning, match="colour"):
+    with pytest.warns(UserWarning, match="colour") as warned:
         (reply,) = llm.chat(
             user("you"), chat_template_kwargs={"greeting": "Hi"}, max_tokens=9, min_tokens=9, colour=1
         )
+    assert warned.pop(UserWarning).filename == __file__
     assert (tokenizer.decode(reply.prompt_token_ids), reply.watermarked) == ("Hi you", True)
     with pytest.raises(RequestError, match="watermarking"):
         llm.generate("Hi", watermarking=False)

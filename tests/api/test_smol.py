@@ -1,4 +1,4 @@
-"""Chat on SmolLM2, over HTTP through Ray Serve."""
+"""Chat on SmolLM2, over HTTP."""
 
 import json
 from typing import Literal
@@ -8,16 +8,16 @@ import pytest
 import regex
 
 from harness.checkpoints import SMOL
-from harness.servers import serve
-from tests.api.client import CHAT, Client, user
+from harness.local_server import serve_locally
+from tests.api.client import CHAT, user
 
 REPEAT = "请重复：第五项修炼 😀"
 
 
 @pytest.fixture(scope="module")
-def client(cluster):
-    with serve(SMOL, cluster=cluster) as server:
-        yield Client(server.url)
+def local_server():
+    with serve_locally(SMOL) as server:
+        yield server
 
 
 def test_characters_split_over_tokens_arrive_whole(either):

@@ -1,8 +1,9 @@
-"""One server for all the tests of this folder: a tiny random model with reasoning, tools and a watermark."""
+"""The tests of this folder share a tiny random model with reasoning, tools and a watermark."""
 
 import pytest
 
 from harness.checkpoints import tiny_checkpoint
+from harness.local_server import serve_locally
 from harness.servers import serve
 from sameseed import LLM
 from tests.api.client import Client
@@ -11,6 +12,12 @@ from tests.support.models import agent_tokenizer
 KEY = "first-secret-key"
 NAME = "team/tiny"
 CONTEXT = 2048
+HTTP_SETTINGS = {
+    "served_model_name": [NAME, "other"],
+    "api_key": [KEY, "second-secret-key"],
+    "watermark_detect_route": True,
+    "max_reply_bytes": 1 << 20,
+}
 
 
 @pytest.fixture(scope="package")
@@ -33,13 +40,18 @@ def settings(tmp_path_factory, tokenizer):
 
 
 @pytest.fixture(scope="package")
-def server(cluster, settings):
-    http = {"served_model_name": [NAME, "other"], "watermark_detect_route": True, "max_reply_bytes": 1 << 20}
-    with serve(**settings, **http, cluster=cluster, api_key=[KEY, "second-secret-key"]) as running:
-        yield running
+def local_server(settings):
+    with serve_locally(**settings, **HTTP_SETTINGS) as server:
+        yield server
 
 
 @pytest.fixture(scope="package")
+def ray_server(cluster, settings):
+    with serve(**settings, **HTTP_SETTINGS, cluster=cluster) as server:
+        yield server
+
+
+@pytest.fixture
 def client(server):
     return Client(server.url, KEY)
 

@@ -7,6 +7,7 @@ import re
 import pytest
 
 from tests.api.client import user
+from tests.api.conftest import also_on_ray
 from tests.api.tiny.conftest import NAME
 from tests.support.models import END
 
@@ -18,6 +19,7 @@ def joined(events, key):
     return "".join(event[key] for event in events if key in event)
 
 
+@also_on_ray
 @pytest.mark.parametrize("cut", [0, 9])
 def test_one_seeded_request_through_every_door(client, llm, tokenizer, cut):
     prompt = tokenizer.apply_chat_template(user("Hello"), add_generation_prompt=True, tokenize=False)
@@ -57,6 +59,7 @@ def test_a_responses_stream_carries_every_id(client):
     assert sent == events[-1]["response"]["token_ids"][: len(sent)]
 
 
+@also_on_ray
 def test_sglang_streams_cumulatively_to_its_default_length(client):
     body = {"input_ids": [5, 6], "sampling_params": {"sampling_seed": 4, "ignore_eos": True}}
     response = client.request("/generate", body | {"stream": True, "stream_interval": 16})
@@ -115,6 +118,7 @@ def test_tritons_two_routes_agree_without_a_seed(client, bad_words):
     assert "[DONE]" not in response.text
 
 
+@also_on_ray
 def test_tritons_spellings(client):
     def output(**fields):
         body = {"text_input": "a", "sampling_param_max_tokens": 3, "pad_id": 2, "return_token_ids": True}
@@ -134,6 +138,7 @@ def test_tritons_spellings(client):
     ]
 
 
+@also_on_ray
 def test_tritons_metadata_and_errors(client):
     assert client.json("/v2")["extensions"] == ["generate"]
     assert client.json(f"/v2/models/{NAME}")["name"] == NAME

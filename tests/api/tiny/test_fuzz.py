@@ -77,7 +77,7 @@ def mutate(draw, value):
     return copy
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def field_names(client):
     paths = client.json("/openapi.json")["paths"]
     return {

@@ -10,6 +10,7 @@ import pytest
 
 from harness.servers import wait_for
 from tests.api.client import CHAT, COMPLETIONS, user
+from tests.api.conftest import also_on_ray, only_on_ray
 from tests.api.tiny.conftest import CONTEXT, KEY
 
 
@@ -31,6 +32,7 @@ def nested(depth):
     }
 
 
+@also_on_ray
 def test_only_the_health_routes_are_open(client):
     paths = client.json("/openapi.json")["paths"]
     stranger = replace(client, key=None)
@@ -71,11 +73,13 @@ def test_a_body_that_is_not_a_json_object(client, body):
     client.refusal(COMPLETIONS, body)
 
 
+@also_on_ray
 def test_a_body_is_json_whatever_its_content_type(client):
     body = b'\xef\xbb\xbf{"prompt": "Hello"}'
     assert client.request(COMPLETIONS, body, {"content-type": "text/plain"}).status == 200
 
 
+@also_on_ray
 def test_a_body_that_is_too_large_is_refused_before_it_is_sent(client):
     with raw_post(client, b"{", length=(16 << 20) + 1) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
@@ -102,6 +106,7 @@ def test_a_body_of_countless_parts_is_not_parsed(client):
     assert "256 fields" in client.refusal(COMPLETIONS, dict.fromkeys(map(str, range(300)), 1))["message"]
 
 
+@also_on_ray
 def test_a_reply_is_capped(client):
     body = {
         "messages": user("Hello"),
@@ -117,6 +122,7 @@ def test_a_reply_is_capped(client):
     assert "[DONE]" not in streamed.text
 
 
+@only_on_ray
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_the_slots(client, server, stream):
     # Left running, these would hold every slot for far longer than the next request's timeout.
@@ -132,6 +138,19 @@ def test_a_client_that_leaves_frees_the_slots(client, server, stream):
     assert client.complete(max_tokens=1).token_ids
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_stops_the_local_engine(client, server, stream):
+    body = {"prompt": "a", "n": 16, "max_tokens": CONTEXT, "ignore_eos": True, "stream": stream}
+    body["stream_interval"] = CONTEXT  # so that max_reply_bytes does not end it first
+    stats = server.engine.stats
+    before = stats().reply_tokens
+    with raw_post(client, json.dumps(body).encode()):
+        wait_for(lambda: stats().reply_tokens > before, pause=0.001)
+    wait_for(lambda: server.engine.idle)
+    assert stats().reply_tokens - before < 16 * (CONTEXT - 1)
+
+
+@only_on_ray
 def test_the_log_has_request_ids_and_no_secrets(client, server):
     responses = [
         client.request(COMPLETIONS, {"prompt": "confidential words"}),
@@ -144,6 +163,7 @@ def test_the_log_has_request_ids_and_no_secrets(client, server):
     assert "secret-key" not in server.log
 
 
+@also_on_ray
 def test_unknown_routes_answer_in_json(client):
     assert client.refusal("/v1/embeddings", {}, 404)["type"] == "not_found_error"
     client.refusal(COMPLETIONS, None, 405)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.api.client import COMPLETIONS, user
+from tests.api.conftest import also_on_ray
 
 THINKING = {"reasoning_effort": "low", "temperature": 1, "seed": 3, "max_tokens": 20, "ignore_eos": True}
 
@@ -66,6 +67,7 @@ def test_reasoning_is_accepted_in_the_history(client, tokenizer, key):
     )
 
 
+@also_on_ray
 def test_a_client_can_continue_from_any_chunk(client):
     fields = THINKING | {
         "reasoning_max_tokens": 8,
@@ -89,6 +91,7 @@ def test_a_client_can_continue_from_any_chunk(client):
     assert text
 
 
+@also_on_ray
 def test_continuations_that_cannot_be(either):
     for fields in ({"n": 2}, {"prompt": ["a", "b"]}, {"structured_outputs": {"choice": ["no"]}}):
         error = either.refusal(COMPLETIONS, {"prompt": "Hello", "completion_token_ids": [5]} | fields)

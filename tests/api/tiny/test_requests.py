@@ -10,6 +10,7 @@ from openai.types.responses import response_create_params
 
 from sameseed.frontend.body.fields import OTHER_FIELDS
 from tests.api.client import CHAT, COMPLETIONS, user
+from tests.api.conftest import also_on_ray
 from tests.api.tiny.conftest import CONTEXT, NAME
 from tests.support.models import END
 
@@ -111,6 +112,7 @@ def test_each_prompt_gets_what_it_would_alone(either):
     ]
 
 
+@also_on_ray
 def test_three_choices_count_their_prompt_once(either):
     result = either.chat(**SAMPLED, n=3, seed=7)
     assert len({choice.text for choice in result.choices}) == 3
@@ -120,6 +122,7 @@ def test_three_choices_count_their_prompt_once(either):
     assert result.usage["completion_tokens"] == 36
 
 
+@also_on_ray
 def test_prefixes_are_shared_only_under_one_salt(client):
     def cached(salt):
         usage = client.complete(list(range(3, 203)), max_tokens=1, cache_salt=salt).usage
@@ -173,6 +176,7 @@ def test_a_preset_yields_to_an_inline_bias(client):
     assert client.complete(logit_bias_preset="short", logit_bias=[[END, 0]]).text == client.complete().text
 
 
+@also_on_ray
 def test_settings_that_leave_no_token_fail_in_the_open(client):
     body = {"prompt": "Hello", "allowed_token_ids": [END], "min_tokens": 1}
     message = client.refusal(COMPLETIONS, body)["message"]
@@ -191,6 +195,7 @@ def test_line_separators_are_escaped_in_a_stream(client):
     assert replace(client, stream=True).complete(structured_outputs={"choice": [text]}).text == text
 
 
+@also_on_ray
 def test_watermarks_are_reported_and_detected(either):
     fields = SAMPLED | {"max_tokens": 60, "seed": 1}
     for wanted in (True, False):
@@ -203,6 +208,7 @@ def test_watermarks_are_reported_and_detected(either):
     ]
 
 
+@also_on_ray
 def test_drafts_are_counted(either):
     details = either.complete([9] * 20, logit_bias={"9": 100}).usage["completion_tokens_details"]
     assert details["accepted_prediction_tokens"] > 0

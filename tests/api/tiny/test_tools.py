@@ -9,6 +9,7 @@ import pydantic
 import pytest
 
 from tests.api.client import CHAT, user
+from tests.api.conftest import also_on_ray
 from tests.api.tiny.conftest import NAME
 from tests.support.models import END, SCHEMAS, closed, tools
 
@@ -19,13 +20,14 @@ def check(name, arguments):
     jsonschema.validate(json.loads(arguments), SCHEMAS[name])
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def twice(client):
     """Settings under which the reply cannot end after its first call, and ends after the second."""
     once = client.chat(tools=tools(strict=True), tool_choice="required", **BRIEF)
     return BRIEF | {"min_tokens": len(once.token_ids)}
 
 
+@also_on_ray
 def test_two_calls_make_a_round_trip(client, tokenizer, twice):
     chat = client.openai().chat.completions
     asked = {"model": NAME, "tools": tools(strict=True), "tool_choice": "required", "extra_body": twice}
