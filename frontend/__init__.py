@@ -1,1 +1,1 @@
-"""Bytes in, engine requests out; outputs in, bytes out. Nothing here imports torch or Ray."""
+"""Turns request bodies into engine requests, and engine outputs into responses. No torch and no Ray."""

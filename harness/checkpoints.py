@@ -39,7 +39,7 @@ def tiny_checkpoint(
 
 
 def randomize(model):
-    """Norm weights and biases too: at their initial 1 and 0, a loader could drop them unseen."""
+    """Norm weights and biases too: at their initial 1 and 0, no test would see a loader drop them."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for parameter in model.parameters():

@@ -91,7 +91,7 @@ class Call:
         self._socket.close()
 
     def choices(self):
-        """Wait for the reply, and return all that the promise covers, however it was split."""
+        """Wait for the reply, and return each choice's reproducible parts, however they were chunked."""
         assert (self.wait().status, self.error) == (200, None)
         choices = {}
         for event in self.events:

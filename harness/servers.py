@@ -113,7 +113,7 @@ def serve(model, *, cluster=None, environment=None, command=COMMAND, **settings)
             yield server
         finally:
             _stop(process)
-            if "pytest" in sys.modules:  # which shows it beside a failure
+            if "pytest" in sys.modules:  # pytest shows captured output beside a failure
                 print(server.log[-4000:])
 
 

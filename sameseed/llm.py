@@ -35,7 +35,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Reply:
-    """One choice of one prompt. A continued reply holds only what is new."""
+    """One choice of one prompt. With `completion_token_ids`, it holds only what follows them."""
 
     text: str
     token_ids: list[int]

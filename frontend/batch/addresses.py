@@ -44,7 +44,7 @@ class Address:
 
     @contextmanager
     def explained(self) -> Iterator[None]:
-        """Make any failure in the block one line that names this file."""
+        """Turn any exception in the block into a one-line `SetupError` that names this file."""
         with _explained(f"The {self.role} {self.given!r}"):
             yield
 

@@ -1,4 +1,4 @@
-"""What has become of each line of a batch, in one byte a line."""
+"""The outcome of each request of a batch, kept in one byte for each."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -30,11 +30,11 @@ class Ledger:
         self.totals[result.outcome] += 1
 
     def recall(self, written: Iterable[bytes]) -> bool:
-        """Enter the results of earlier runs but for their 5xx. Returns whether every line was kept."""
+        """Enter earlier runs' results, except any 5xx. Returns False if the file needs rewriting."""
         all_kept = True
         for data in written:
             result = self._read(data)
-            # A crash leaves an unfinished line, or zeros. Anything else is someone's work, not to be dropped.
+            # A crash leaves a cut line or zeros. Any other unreadable line is the user's, so do not drop it.
             if result is None and data.strip() and data.endswith(b"\n") and b"\0" not in data:
                 raise SetupError(f"it has a line that is not a result of this batch: {data[:40]!r}")
             if result and result.outcome != Outcome.SERVER_ERROR and self.is_missing(result.number):
@@ -45,7 +45,7 @@ class Ledger:
         return all_kept
 
     def sift(self, written: Iterable[bytes]) -> Iterator[bytes]:
-        """Of all that was ever written, the one line for each result that is entered here."""
+        """Filter the lines of all runs down to one for each entered result."""
         awaited = self._outcomes.copy()
         for data in written:
             if (result := self._read(data)) and awaited[result.number] == result.outcome:

@@ -1,4 +1,4 @@
-"""What a record asks for: an OpenAI batch line, or a bare request body."""
+"""Parses a record, which is an OpenAI batch line or a bare request body, into a request."""
 
 import difflib
 from dataclasses import dataclass, field
@@ -15,13 +15,13 @@ from sameseed.frontend.body import wire
 T = TypeVar("T")
 
 ENVELOPE = ("custom_id", "method", "url", "body")
-ENVELOPE_CHARACTERS = 4096  # what a line may take beyond the largest body
+ENVELOPE_CHARACTERS = 4096  # how far a line may exceed max_body_bytes, for those fields
 URL_BY_FIELD = {"messages": "/v1/chat/completions", "prompt": "/v1/completions", "input": "/v1/responses"}
 
 
 @dataclass
 class Line:
-    """A request to make, unless `refusal` says why there is none."""
+    """One request of the input file. If `refusal` is set, it is invalid and is not sent."""
 
     number: int
     file_line: int
@@ -36,7 +36,7 @@ def read_line(record: Record, *, repeats_an_id: bool = False) -> Line:
     try:
         fields = wire.split_object(_bytes_of(record))
         custom_id = _take(fields, "custom_id", str | int, line.custom_id)
-        if repeats_an_id:  # it keeps the id made for it, or its error would hide the earlier line's result
+        if repeats_an_id:  # it stays `line-N`, or its error would hide the earlier line's result
             raise RequestError(f"An earlier line has custom_id {wire.excerpt(str(custom_id))}.", "custom_id")
         line.custom_id = custom_id
         line.url, line.body = _request(fields)

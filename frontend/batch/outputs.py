@@ -1,4 +1,4 @@
-"""A batch's output, kept so that a run cut off at any moment can be resumed."""
+"""A batch's output file, written so that a run cut off at any moment can be resumed."""
 
 import fcntl
 import io
@@ -25,7 +25,7 @@ COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 
 
 class Origin(msgspec.Struct, frozen=True):
-    """What an output was made from. It is kept beside the output."""
+    """The input and the model behind an output. It is stored beside the output, and checked on a resume."""
 
     input_sha256: str
     model: str
@@ -46,7 +46,7 @@ class OutputFile(ABC):
 
     @abstractmethod
     def save(self) -> None:
-        """Make what was written outlast this machine. It may be slow, and be called on any thread."""
+        """Make what was written durable. It may be slow, and may be called on any thread."""
 
     def finish(self) -> None:
         self.save()
@@ -84,7 +84,7 @@ class LocalFile(OutputFile):
 
     def _tidy(self, path: Path, stack: ExitStack) -> None:
         draft = path.with_name(f"{path.name}.tidying")
-        stack.enter_context(_locked(draft))  # a lock goes with its file, and this one becomes the output
+        stack.enter_context(_locked(draft))  # the draft replaces the locked file, so it needs its own lock
         with path.open("rb") as written, draft.open("wb") as kept:
             kept.writelines(self.ledger.sift(written))
             kept.flush()
@@ -103,7 +103,7 @@ class LocalFile(OutputFile):
 
 
 class ObjectStoreFile(OutputFile):
-    """An object cannot be appended to. So each save is a part, and the output appears when all is done."""
+    """Objects cannot be appended to, so each save uploads a part, and `finish` joins the parts."""
 
     def __init__(self, address: Address, count: int, origin: Origin) -> None:
         super().__init__(address, count)
@@ -120,14 +120,16 @@ class ObjectStoreFile(OutputFile):
         with self._saving, self.address.explained():
             if lines := self._unsaved.copy():
                 self._store.pipe_file(self._new_part(), b"".join(lines))
-                del self._unsaved[: len(lines)]  # only now, so that the next save makes up for a failed one
+                del self._unsaved[
+                    : len(lines)
+                ]  # after the upload, so that the next save retries a failed one
 
     def finish(self) -> None:
         self.save()
         with self.address.explained():
             if not (parts := self._parts()):
                 return
-            # A failed upload may still leave an object, which must not take the place of an earlier output.
+            # Join under a new name: a failed upload may leave a partial object, and would spoil the output.
             files, joined = self._files(), self._new_part()
             with self._store.open(joined, "wb") as file:
                 count = sum(bool(file.write(data)) for data in self.ledger.sift(self._read(files)))

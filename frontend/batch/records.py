@@ -1,4 +1,4 @@
-"""A batch file cut into its records, in whichever way an editor or a tool has saved it."""
+"""Splits a batch file into records, whatever its encoding, compression and JSON layout."""
 
 import codecs
 import gzip
@@ -15,19 +15,19 @@ from sameseed.core.errors import SetupError
 
 CHUNK = 1 << 16
 GZIP_MAGIC = b"\x1f\x8b"
-# Joined files bring their byte order marks along, and DOS ends a file with Ctrl-Z.
+# Stripped from records. Concatenated files have byte order marks inside, and DOS ends a file with Ctrl-Z.
 PADDING = " \t\n\f\xa0\ufeff\x1a"
 STRUCTURE = re.compile(r'\\[^\n]|["\[\]{},\n]')
 
-# What cannot be decoded becomes a lone surrogate, which spoils its own record and no other.
+# Undecodable bytes become a lone surrogate, so that only their own record fails.
 MARK_UNREADABLE = "sameseed.mark"
 codecs.register_error(MARK_UNREADABLE, lambda error: ("\udcff", getattr(error, "end", 0)))
 
 
 @dataclass(frozen=True)
 class Record:
-    number: int  # counts records from 1, so it is the same in every form of a file
-    file_line: int  # where it starts in this form
+    number: int  # counts records from 1, so it does not depend on the file's layout
+    file_line: int  # the line of the file on which it starts
     text: str | None  # None if it is over the limit
 
 
@@ -35,7 +35,7 @@ Found = Iterator[tuple[int, str | None]]
 
 
 class Records:
-    """Iterate any number of times, in memory bounded by `limit`, the characters in one record.
+    """Can be iterated any number of times. `limit` is the most characters in a record, and bounds memory.
 
     A record is a line, an element of the one array that the file holds, or one of its indented objects.
     """
@@ -65,7 +65,7 @@ class Records:
         except _Unbalanced as error:
             if opening == "[":
                 raise SetupError(f"it opens a JSON array, whose brackets go wrong in {error}") from None
-            return None  # lines, of which the first is bad
+            return None  # it is JSON lines after all, and its first line is invalid
         return nesting
 
 
@@ -100,7 +100,7 @@ class _Unbalanced(Exception):
 
 
 def _values(text: IO[str], limit: int, nesting: int) -> Found:
-    """Only brackets and quotes are followed, so that any other fault stays within its value."""
+    """Split on brackets and quotes alone, so that any other syntax error fails only its own record."""
     line = start = 1
     depth = size = 0
     pieces: list[str] = []
@@ -129,7 +129,7 @@ def _values(text: IO[str], limit: int, nesting: int) -> Found:
 
 
 def _pieces(text: IO[str]) -> Iterator[tuple[str, str]]:
-    """The text, cut after each line and each bracket or comma outside a string, with what ends each piece."""
+    """Yield (piece, its last mark), cutting after each line break and each unquoted bracket or comma."""
     in_string = False
     while chunk := text.read(CHUNK):
         if (len(chunk) - len(chunk.rstrip("\\"))) % 2:

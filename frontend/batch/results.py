@@ -18,8 +18,8 @@ ID_PREFIX = "batch_req_"
 
 class Outcome(IntEnum):
     MISSING = 0
-    SERVER_ERROR = 1  # a 5xx, which another run may mend
-    CLIENT_ERROR = 2
+    SERVER_ERROR = 1  # a 5xx, which the next run retries
+    CLIENT_ERROR = 2  # a 4xx, which is final
     SUCCEEDED = 3
 
     @classmethod
@@ -57,7 +57,7 @@ def failure(line: Line, error: RequestError) -> Result:
 
 
 def read_result(data: bytes) -> Result | None:
-    """None for a line that a crash has torn."""
+    """None for a line that is not a whole result, such as one cut short by a crash."""
     try:
         written = _read_written(data)
         number = int(written.id.removeprefix(ID_PREFIX))

@@ -1,4 +1,4 @@
-"""A batch's input. It is read once to be counted and identified, and again as its lines are needed."""
+"""A batch's input. It is read once to count and hash its records, and again as they are needed."""
 
 import hashlib
 import shutil
@@ -65,7 +65,7 @@ def _seekable(address: Address, stack: ExitStack) -> IO[bytes]:
 
 
 def _survey(records: Records) -> tuple[str, NDArray[np.bool_]]:
-    """The records' hash, and which repeat an earlier id. A set of the ids would take thrice the memory."""
+    """The records' hash, and which of them repeat an earlier id. Sorting takes a third of a set's memory."""
     content, ids = hashlib.sha256(), bytearray()
     for record in records:
         content.update(f"{record.text}\0".encode(errors="surrogatepass"))

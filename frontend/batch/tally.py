@@ -1,4 +1,4 @@
-"""Results on their way to the output, counted for whoever watches the job."""
+"""Writes results to the output, and reports progress and a summary."""
 
 import asyncio
 import time
@@ -37,7 +37,7 @@ class Tally:
             self._bar.update(self._task, completed=self._ledger.done, description=self._pace())
 
     async def keep(self) -> None:
-        """Save and show progress until cancelled: as a bar on a terminal, and else as lines for a log."""
+        """Until cancelled, save the output and show progress: a bar on a terminal, or else log lines."""
         self._started = time.monotonic()
         if self._console.is_terminal:
             self._bar.start()

@@ -1,4 +1,4 @@
-"""Fold a request's bias list, preset, banned scripts and allowed ids into one packed list."""
+"""Merge a request's bias list, preset, banned scripts and allowed ids into one packed list."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ class BiasCombiner:
         ban_scripts: Sequence[str] = (),
         allowed_token_ids: Sequence[int] | None = None,
     ) -> PackedBias | None:
-        """An inline entry replaces the preset's bias, and nothing lifts a ban."""
+        """`inline` is the request's `logit_bias`. Its entries replace the preset's, but never lift a ban."""
         if preset is not None and preset not in self._presets:
             known = ", ".join(map(repr, self._presets)) or "none"
             message = f"logit_bias_preset {preset[:64]!r} is unknown. This server has: {known}"
@@ -40,7 +40,7 @@ class BiasCombiner:
         lists = tuple(bias for bias in (None if preset is None else self._presets[preset], inline) if bias)
         scripts = tuple(sorted(set(ban_scripts)))
         if allowed_token_ids is not None:
-            return self._merge(lists, scripts, self._others(allowed_token_ids))
+            return self._merge(lists, scripts, self._not_allowed(allowed_token_ids))
         if not scripts and len(lists) < 2 and all(np.frombuffer(bias.values, "<f4").all() for bias in lists):
             return lists[0] if lists else None
         return self._merge_shared(lists, scripts)
@@ -59,7 +59,7 @@ class BiasCombiner:
             banned, param = banned | not_allowed, "allowed_token_ids"
         return pack_bias(banned, values != 0, values, param)
 
-    def _others(self, allowed: Sequence[int]) -> Flags:
+    def _not_allowed(self, allowed: Sequence[int]) -> Flags:
         size = self._vocabulary.size
         for token in (min(allowed, default=0), max(allowed, default=0)):
             if not 0 <= token < size:

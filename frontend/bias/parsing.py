@@ -1,7 +1,7 @@
 """Read the raw JSON of `logit_bias`.
 
-A quick reader takes the usual, valid lists. Whatever it doubts goes to a careful one, which defines
-what is valid and names the entry at fault.
+A fast path reads the usual valid lists. Anything else goes to a slow path, which defines what is valid and
+names the entry at fault.
 """
 
 import hashlib
@@ -28,7 +28,7 @@ _PAIRS = msgspec.json.Decoder(list[tuple[int | _Digits, float]])
 
 
 def raw_digest(raw: bytes, vocabulary: Vocabulary) -> bytes:
-    """Recognise a list without parsing it."""
+    """A cache key for a list, computed without parsing it."""
     digest = hashlib.sha256(vocabulary.digest)
     digest.update(raw)
     return digest.digest()

@@ -16,7 +16,7 @@ FIRST_OF_LENGTH = {2: 0x80, 3: 0x800, 4: 0x10000}
 
 
 def script_tokens(name: str, vocabulary: Vocabulary) -> Flags:
-    """The tokens that hold a character of the script, or end in the start of one. Never a special token."""
+    """The ordinary tokens that hold a character of the script, or end in the first bytes of one."""
     if not regex.fullmatch(r"[A-Za-z][A-Za-z_ -]{0,63}", name):
         raise _unknown(name)
     try:
@@ -50,7 +50,10 @@ def _every_character() -> str:
 
 
 class _Characters:
-    """The whole characters of all tokens, end to end, and what each unfinished last one could become."""
+    """The code points in all tokens, with the token that owns each.
+
+    For a token that ends inside a character, `unfinished` has the code points that it could become.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         texts = []

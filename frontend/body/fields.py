@@ -20,20 +20,21 @@ from sameseed.frontend.body import wire
 
 Body = TypeVar("Body", bound=Struct)
 
-# Its own reader refuses any nesting, and a long one must not be scanned on every request.
+# The structure check skips logit_bias: its parser refuses nesting, and a cached list must not be rescanned.
 _UNSCANNED = "logit_bias"
-# Parsing holds the GIL, and millions of tiny strings or arrays would hold it for seconds.
+# A field may hold one string, array or object for this many bytes of max_body_bytes. Parsing millions of
+# tiny ones would hold the GIL for seconds.
 _BYTES_FOR_A_PART = 64
 
 
 @dataclass(frozen=True)
 class Inert:
-    """Accepted, since it says nothing about the reply."""
+    """Accepted with any value, since it cannot affect the reply."""
 
 
 @dataclass(frozen=True)
 class Neutral:
-    """Accepted only at the value that asks for nothing."""
+    """Accepted only at the value that switches its feature off."""
 
     value: Any
 
@@ -91,7 +92,7 @@ OTHER_FIELDS = {
 
 
 class Fields:
-    """The fields of one body that nothing has taken yet."""
+    """One body's unparsed fields. A dialect removes its own with `take`, and `finish` checks the rest."""
 
     def __init__(self, body: bytes, settings: Settings) -> None:
         self._settings = settings
@@ -128,12 +129,12 @@ class Fields:
         return body_type(**values)
 
     def record_spelling(self, name: str, spelling: str) -> None:
-        """Note that a dialect has made our setting `name` out of the client's field `spelling`."""
+        """Note that our field `name` came from the client's field `spelling`, which errors must name."""
         self._spellings[name] = self._spellings.get(spelling, spelling)
 
     @contextmanager
     def errors_in_client_spelling(self) -> Iterator[None]:
-        """Make a refusal name its field as the client did."""
+        """Make a `RequestError` name its field as the client spelled it."""
         try:
             yield
         except RequestError as error:
@@ -144,7 +145,7 @@ class Fields:
             raise RequestError(message, spelling, error.status, error.code) from None
 
     def finish(self) -> list[str]:
-        """Rule on the fields that are left. Return the unknown ones, if the server only warns of them."""
+        """Accept or refuse each field that is left. Under `unknown_fields: warn`, return the unknown ones."""
         unknown = []
         for name in list(self._values):
             spelling = self._spellings.get(name, name)

@@ -1,4 +1,4 @@
-"""JSON as it travels: a body split into its fields without parsing them, and replies encoded safely."""
+"""JSON on the wire: splits a body into unparsed fields, bounds their cost, and encodes responses."""
 
 import codecs
 import json
@@ -19,7 +19,7 @@ Json = dict[str, Any]
 _Path = tuple[str | int, ...]
 
 _MAX_FIELDS = 256
-_HUGE_BYTES = 3 << 20  # past this, an object for each part may hold the GIL for seconds
+_HUGE_BYTES = 3 << 20  # above this, making a Python object for each value may hold the GIL for seconds
 
 _split = msgspec.json.Decoder(dict[str, Raw]).decode
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -50,7 +50,7 @@ def split_object(document: bytes | Raw, name: str | None = None) -> dict[str, Ra
         document = document.removeprefix(codecs.BOM_UTF8)
     if len(document) > _HUGE_BYTES:
         is_quote, depths = _outline(bytes(document))
-        _check_field_count(int(np.sum(is_quote & (depths == 1))) // 4, name)  # two strings each, at most
+        _check_field_count(int(np.sum(is_quote & (depths == 1))) // 4, name)  # at most 4 quotes each
     try:
         values = _split(document)
     except msgspec.ValidationError:
@@ -76,7 +76,7 @@ def check_structure(document: bytes, name: str, max_depth: int, max_parts: int) 
 
 
 def _outline(document: bytes) -> tuple[NDArray[np.bool_], NDArray[np.int32]]:
-    """For each quote and bracket that is not text: whether it is a quote, and the depth after it."""
+    """For each string delimiter and each bracket outside strings: is it a quote, and the depth after it."""
     unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     is_quote = marks == ord('"')
@@ -95,7 +95,7 @@ def excerpt(text: str, length: int = 80) -> str:
 
 
 def _malformed(document: bytes, error: Exception) -> RequestError:
-    # Common encoders write NaN, or half of an emoji. Their users deserve the field's name.
+    # Common encoders write NaN or a lone surrogate. Python's lenient parser can find the field at fault.
     found = None
     if len(document) < _HUGE_BYTES and _LENIENT_JSON.search(document):
         with suppress(ValueError, RecursionError):

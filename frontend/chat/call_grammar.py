@@ -1,4 +1,4 @@
-"""Grammars that hold a reply's tool calls to their schemas."""
+"""Grammars that constrain a reply's tool calls to their schemas."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _ANY_TEXT = "TEXT: /(?s:.*)/"
 def call_grammar(
     conversation: Conversation, tool_format: ToolFormat, answer: Json | None, vocabulary: Vocabulary
 ) -> str | None:
-    """The grammar, if any, of a reply that may call tools. `answer` is the schema of any other reply."""
+    """The grammar, if any, of a reply that may call tools. `answer` is the response format's schema."""
     functions, forced = conversation.callable_functions(), conversation.must_call
     strict = any(function.strict for function in functions)
     if not (forced or strict or answer is not None) and conversation.parallel_tool_calls:
@@ -28,7 +28,7 @@ def call_grammar(
         start = _start_with_text(tool_format, vocabulary)
     elif tool_format.start:
         start = f"start: calls | answer\nanswer: {grammar.json_rule(answer)}"
-    else:  # both open with a brace, and only one schema lets the lexer follow both
+    else:  # a call and an answer both open with a brace, so the lexer needs them in one schema
         schema["$defs"]["answer"] = _rebased(answer, "#/$defs/answer")
         schema["anyOf"].append({"$ref": "#/$defs/answer"})
         start = "start: calls"
@@ -37,7 +37,7 @@ def call_grammar(
 
 
 def _call_rules(tool_format: ToolFormat, several: bool, vocabulary: Vocabulary) -> list[str]:
-    """`calls` is a whole run of calls, and `rest` what follows its first marker."""
+    """The Lark rules `calls`, for all of a reply's calls, and `rest`, for what follows the first marker."""
     if not tool_format.start:
         return ["calls: body"]
     start = grammar.literal(tool_format.start, vocabulary)

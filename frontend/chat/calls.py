@@ -42,12 +42,12 @@ class _WrittenCall(Struct):
 
 
 class CallReader:
-    """Splits text into content and calls. A call comes out whole; what proves not to be one is content."""
+    """Splits streamed text into content and whole calls. Text that only looked like a call is content."""
 
     def __init__(
         self, tool_format: ToolFormat, names: Collection[str], request: Request, delivered: str
     ) -> None:
-        """`delivered` is the text of the tokens that the caller already has."""
+        """`delivered` is the text of `completion_token_ids`: it is parsed, but not returned again."""
         from transformers.utils.chat_parsing import ResponseParser  # slow to import
 
         self._format, self._names, self._request = tool_format, names, request
@@ -81,12 +81,12 @@ class CallReader:
         return content, calls
 
     def _settle(self, text: str) -> str:
-        """Pass over the next stretch of text, and return the part that the caller does not have."""
+        """Mark the next stretch of text as parsed, and return the part that lies after `delivered`."""
         start, self._settled = self._settled, self._settled + len(text)
         return text[max(self._delivered - start, 0) :]
 
     def _without_cut_marker(self, body: str) -> str:
-        """A call counts from its last brace on, even if the reply is cut inside the marker after it."""
+        """A call is complete at its last brace, even if the reply is cut inside the end marker."""
         document, brace, tail = body.rpartition("}")
         return document + brace if self._format.end.startswith(tail.strip()) else body.rstrip()
 
@@ -102,7 +102,7 @@ class CallReader:
         return [self._number(*call) for call in calls] if len(calls) == len(written) else []
 
     def _is_call(self, call: _WrittenCall) -> bool:
-        # With no marker to announce a call, a bare name may as well be an answer in JSON.
+        # In a format with no start marker, an object with only a name may be an ordinary JSON answer.
         return call.name in self._names and bool(self._format.start or call.arguments or call.parameters)
 
     def _number(self, name: str, arguments: str) -> ToolCall:
@@ -118,7 +118,7 @@ class CallReader:
 
 @cache
 def _response_template(tool_format: ToolFormat) -> Any:
-    """The format in the terms of transformers' parser. It keeps every character, markers included."""
+    """The format as a template for transformers' parser. It keeps every character, markers included."""
     from transformers.utils.chat_parsing.response_templates import load_response_template
 
     verbatim = {"content": "text", "content_args": {"strip": False}, "repeats": True}

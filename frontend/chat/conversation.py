@@ -1,4 +1,4 @@
-"""A conversation in OpenAI's terms. Messages and calls tolerate extra keys, which clients echo."""
+"""OpenAI's chat types. Messages and calls accept extra keys, since clients send our replies back."""
 
 from typing import Annotated, Any, Literal
 

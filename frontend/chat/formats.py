@@ -12,14 +12,15 @@ class ToolFormat:
     end: str
     arguments_key: str
     several: Literal["repeated", "array", "never"]
-    start_pattern: str  # its group `start` is the marker, and `lead` any JSON that it took to see the call
-    end_pattern: str | None = None  # if the calls do not run to the end of the reply
+    start_pattern: str  # captures the marker as `start`, and as `lead` any of the call's JSON that it reads
+    end_pattern: str | None = None  # None if the calls run to the end of the reply
     id_prefix: str = "call_"
     id_length: int = 24
 
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
-# An argument may quote the end marker. A real one follows whole strings, or is where no JSON string could be.
+# An argument may quote the end marker. A real one has only closed JSON strings before it, or is beside a
+# raw line break or the end of the reply, where no JSON string can be open.
 _AFTER_WHOLE_STRINGS = rf'(?<=<tool_call>\s*\{{\s*{_STRING}(?:{_STRING}|[^"])*</tool_call>)'
 _OUTSIDE_JSON = r"(?<=\n</tool_call>)|(?=\n|\Z)"
 

@@ -1,4 +1,4 @@
-"""A conversation as the prompt text that the model was trained on."""
+"""Renders a conversation to prompt text with the model's chat template."""
 
 import inspect
 import json
@@ -74,7 +74,7 @@ class ChatTemplate:
         return variables | conversation.chat_template_kwargs
 
     def _spell_out_tools(self, messages: list[Json], tools: list[Json]) -> list[Json]:
-        """Put tools, calls and results in the text, where a template without tools would drop them."""
+        """Put tools, calls and results in the text, since a template without tools would drop them."""
         tool_format = self.tool_format or HERMES
         for message in messages:
             for call in message.pop("tool_calls", []):
@@ -94,7 +94,7 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"chat_template, line {error.lineno}: {error.message}") from None
         except jinja2.TemplateError:
-            pass  # it compiles, and wants other messages than these
+            pass  # it compiles, and only refuses this sample conversation
 
 
 def _read_setting(setting: str) -> str:
@@ -121,7 +121,7 @@ def _plain(message: Message, field: str) -> Json:
 
 
 def _results_as_user_turns(messages: list[Json]) -> list[Json]:
-    """Results and the user's words beside them make one turn: some templates need roles to alternate."""
+    """Merge tool results and adjacent user messages into one turn: some templates need alternating roles."""
     turns: list[Json] = []
     for is_users, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
         run = list(group)
@@ -133,13 +133,13 @@ def _results_as_user_turns(messages: list[Json]) -> list[Json]:
 
 
 def _plain_call(call: PastCall) -> Json:
-    """Templates want the arguments as an object, and OpenAI sends them as its JSON."""
+    """Templates want the arguments as an object, and OpenAI's API has them as a JSON string."""
     arguments: Any = call.function.arguments or {}
     if isinstance(arguments, str):
         try:
             arguments = msgspec.json.decode(arguments)
         except (msgspec.DecodeError, RecursionError):
-            arguments = call.function.arguments  # a model's broken call is history too
+            arguments = call.function.arguments  # the history may hold a model's invalid JSON
     return {
         "id": call.id,
         "type": "function",
@@ -149,7 +149,7 @@ def _plain_call(call: PastCall) -> Json:
 
 def _plain_tool(function: msgspec.Struct) -> Json:
     described = msgspec.to_builtins(function)
-    described.pop("strict", None)  # it speaks to the server, not to the model
+    described.pop("strict", None)  # it selects a grammar, and does not belong in the prompt
     return {"type": "function", "function": described}
 
 

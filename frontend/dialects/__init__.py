@@ -1,1 +1,1 @@
-"""Each API that we speak, as a translation: its body to a `Query`, and an `Answer` to its JSON."""
+"""A dialect is one generation API. It translates a body to a `Query`, and an `Answer` to its JSON."""

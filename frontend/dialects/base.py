@@ -1,4 +1,4 @@
-"""What a dialect is."""
+"""The base class of dialects, and the helpers that they share."""
 
 import time
 from abc import ABC, abstractmethod
@@ -26,9 +26,9 @@ class Delivery(Struct, frozen=True):
 
 
 class Dialect(ABC):
-    """One exchange with a client. An unstreamed reply is `whole`; a stream is `chunk`s, then `closing`."""
+    """One instance for each request. It writes a response with `whole`, or with `chunk`s then `closing`."""
 
-    body_types: ClassVar[tuple[type[Struct], ...]]  # the types that the body's fields are taken into
+    body_types: ClassVar[tuple[type[Struct], ...]]  # they declare its fields, for /openapi.json
     aliases: ClassVar[Mapping[str, str]] = ALIASES  # other spellings of those fields
     nested_field: ClassVar[str | None] = None  # an object whose fields count as the body's own
 
@@ -68,7 +68,7 @@ class Dialect(ABC):
         self.model.resolve_name(self.delivery.model)
 
     def _echo(self, choice: Choice) -> str:
-        """The prompt as text, to go before a reply. A continued reply has had it already."""
+        """The prompt as text, to go before a reply. A continued reply does not repeat it."""
         options, request = self.query.options, choice.request
         if request.reply:
             return ""
@@ -96,7 +96,7 @@ def as_prompts(given: str | list[Any], field: str) -> list[Prompt]:
 
 
 def refuse_options(options: RequestOptions, *names: str) -> None:
-    """Refuse the settings whose results a dialect's replies have no place for."""
+    """Refuse the options whose results this dialect's responses cannot carry."""
     defaults = RequestOptions()
     for name in names:
         if getattr(options, name) != getattr(defaults, name):

@@ -34,12 +34,12 @@ class Chat(OpenAIDialect):
         conversation = fields.take(Conversation)
         options = fields.take(RequestOptions, logprobs=fields.take(ChatLogprobs).top_count())
         self.query = Query([conversation], options, "messages", allows_empty_reply=self.presentation.echo)
-        # As in vLLM, an echo repeats the message that the reply goes on with, if there is one.
+        # As in vLLM, `echo` repeats only a final message that the reply continues.
         final = conversation.messages[-1]
         echoes = self.presentation.echo and not options.completion_token_ids
         goes_on = conversation.continue_final_message or final.role == "assistant"
         self._echoed = text_of(final.content) if echoes and goes_on else ""
-        self._no_text = None if conversation.tools else ""  # so that a message of calls alone adds up to null
+        self._no_text = None if conversation.tools else ""  # a calls-only stream must sum to null content
 
     def _choice(self, choice: Choice, segment: Segment) -> Json:
         text = self._echoed + segment.text if segment.first else segment.text

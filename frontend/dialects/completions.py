@@ -58,7 +58,7 @@ class Completions(OpenAIDialect):
         return self.logprobs.for_completion(tokens, logprobs, offsets)
 
     def _echo_offsets(self, choice: Choice, echo: str) -> list[int]:
-        """Counted from the end: a prompt as it was typed lacks the BOS or space that a tokenizer prepends."""
+        """Offsets align at the end, since the echoed text lacks any BOS or space that the tokenizer added."""
         request = choice.request
         hides_special = request.skip_special_tokens and echo != choice.prompt
         counter = Offsets(self.model.vocabulary.visible(hides_special))

@@ -23,7 +23,7 @@ class LogprobWriter:
             return f"token_id:{token}"
         try:
             return self._bytes(token).decode()
-        except UnicodeDecodeError:  # names are keys, so two parts of characters must not both be U+FFFD
+        except UnicodeDecodeError:  # names are dict keys, and U+FFFD would make partial characters collide
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._bytes(token))
 
     def for_chat(self, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> list[Json]:
@@ -47,11 +47,11 @@ class LogprobWriter:
         }
 
     def for_prompt(self, prompt: Sequence[int], logprobs: Sequence[Logprob]) -> list[Json | None]:
-        """Nothing predicts the first token."""
+        """The first entry is None, since the first token has no logprob."""
         return [None, *(self._by_id(*pair) for pair in zip(prompt[1:], logprobs, strict=True))]
 
     def _bytes(self, token: int) -> bytes:
-        return self._pieces[token] if token < len(self._pieces) else b""  # a padding row has none
+        return self._pieces[token] if token < len(self._pieces) else b""  # a padding id has no bytes
 
     def _entry(self, token: int, value: float) -> Json:
         return {"token": self.name(token), "logprob": finite(value), "bytes": list(self._bytes(token))}

@@ -16,7 +16,7 @@ from sameseed.frontend.dialects.responses_input import ResponsesBody
 from sameseed.frontend.planning.query import ALIASES, Query, RequestOptions
 from sameseed.frontend.reply.answer import Answer, Choice, Segment, Usage
 
-# The names of chat completions for what this route calls input, reasoning, text and include.
+# Chat completions' names for the fields that this route calls input, reasoning, text and include.
 _CHAT_NAMES = ("messages", "reasoning_effort", "response_format", "logprobs")
 _TEXT_EVENTS = {"reasoning": "response.reasoning_text", "message": "response.output_text"}
 
@@ -149,7 +149,7 @@ class Responses(Dialect):
         return event({"type": kind, "sequence_number": next(self._sequence), **details}, kind)
 
     def _place(self, answer: Answer) -> Json:
-        """Where the text of the open item goes."""
+        """The fields that locate an event in the item that is being streamed."""
         return {
             "item_id": _item_id(answer, self._opened[-1]),
             "output_index": len(self._opened) - 1,
@@ -201,7 +201,7 @@ class Responses(Dialect):
 
 
 def _kinds(whole: Segment) -> list[str]:
-    """The text items of a finished reply. One that says nothing at all is an empty message."""
+    """The text items of a finished reply. An empty reply gets one empty message."""
     has_message = bool(whole.text) or not (whole.reasoning or whole.calls)
     return ["reasoning"] * bool(whole.reasoning) + ["message"] * has_message
 

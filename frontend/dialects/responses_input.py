@@ -69,7 +69,7 @@ class ResponsesBody(Struct, frozen=True):
     tool_choice: Literal["none", "auto", "required"] | FlatTool = "auto"
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    # Reasoning comes back in the clear, and is accepted so: there is nothing to encrypt.
+    # `reasoning.encrypted_content` adds nothing, since reasoning is returned and accepted as plain text.
     include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = []
     top_logprobs: TopLogprobs = 0
     truncation: Literal["disabled"] = "disabled"

@@ -60,7 +60,7 @@ class Triton(Dialect):
         self._in_one_event = not delivery.stream
         self.delivery = replace(delivery, stream=self._is_stream_route)
         self._body = fields.take(TritonBody)
-        # One default seed makes generate and generate_stream agree.
+        # The default seed is fixed, so that generate and generate_stream give the same reply.
         options = fields.take(RequestOptions, seed=0)
         refuse_options(options, "n", "logprobs", "prompt_logprobs")
         self.query = Query([self._body.text_input], self._with_guide(self._with_end(options)), "text_input")
@@ -104,7 +104,7 @@ class Triton(Dialect):
             return options
         if 0 <= end < self.model.vocabulary.size:
             return replace(options, stop_token_ids=[*options.stop_token_ids, end])
-        return replace(options, ignore_eos=True)  # how Triton's users ask for no end token
+        return replace(options, ignore_eos=True)  # in Triton, an id such as -1 means no end token
 
     def _with_guide(self, options: RequestOptions) -> RequestOptions:
         kind, guide = self._body.guided_decoding_guide_type, self._body.guided_decoding_guide

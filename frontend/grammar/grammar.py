@@ -17,7 +17,7 @@ WHITESPACE = r"\x20|\x0A[\x20\x09]{0,32}"
 # By default llguidance allows one tokenization of fixed text, so a ban on one of its tokens would leave none.
 LLGUIDANCE_OPTIONS = '%llguidance {"no_forcing": true}'
 MAX_GBNF_LENGTH = 64 << 10  # the converter's time grows with the square of this
-SAFE_LENGTH = 4 << 10  # a grammar this short cannot nest deeply enough to need a trial
+SAFE_LENGTH = 4 << 10  # a grammar this short cannot overflow the stack, so it skips `grammar_trial`
 
 Schema = dict[str, Any] | bool | str
 
@@ -42,7 +42,7 @@ def from_choice(choices: Sequence[str], param: str) -> str:
         raise RequestError(f"{param} must have at least one choice", param)
     for choice in choices:
         _check_text(choice, param)
-    # As one terminal, the choices cost no parser items, of which there is a limit.
+    # The choices form one terminal, since as rules they would count against llguidance's parser item limit.
     return _checked(f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, choices))}", param)
 
 

@@ -1,4 +1,4 @@
-"""Try a grammar in a process of its own, before one that serves others compiles it.
+"""Compile a grammar in a child process first, so that a bad one cannot crash or stall the server.
 
 llguidance follows references by recursion, so a long enough chain of them overflows its stack, and some
 long patterns escape its limits on time. Neither can be caught in the same process.

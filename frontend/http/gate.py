@@ -1,4 +1,4 @@
-"""What every request passes: an id, the API key, errors in its dialect's shape, and a line in the log."""
+"""Middleware for every request: assigns its id, checks the API key, formats its errors and logs it."""
 
 import hashlib
 import logging
@@ -18,10 +18,10 @@ from sameseed.frontend.service.service import as_request_error, new_request_id
 logger = logging.getLogger(__name__)
 
 HEALTH_PATHS = ("/health", "/ready", "/v2/health/live", "/v2/health/ready")
-# Serve's own x-request-id is the client's to choose, so it cannot be trusted to be unique.
+# A client can choose Serve's own x-request-id, so that one may not be unique.
 REQUEST_ID_HEADER = b"x-sameseed-request-id"
 
-_CLIENT_LEFT = 499  # nginx's word for it, seen only in the log
+_CLIENT_LEFT = 499  # nginx's status for a client that disconnected; it appears only in the log
 _ERROR_HEADERS = {
     401: {"www-authenticate": "Bearer"},
     429: {"retry-after": "1"},
@@ -32,7 +32,7 @@ _ERROR_HEADERS = {
 class Gate:
     def __init__(self, app: ASGIApp, api_keys: Sequence[str]) -> None:
         self._app = app
-        # Comparing digests takes no longer for a nearly right key.
+        # Keys are compared as hashes, so that the time taken reveals nothing about them.
         self._digests = {hashlib.sha256(key.encode()).digest() for key in api_keys}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -62,7 +62,7 @@ class Gate:
 
 
 class _ResponseSender:
-    """Watches what is sent, to know how a failure can still be told."""
+    """Wraps ASGI's `send`. An error is a status if none has been sent yet, and else a stream's last event."""
 
     def __init__(self, send: Send, request_id: str) -> None:
         self._send, self._request_id = send, request_id

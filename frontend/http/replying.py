@@ -1,4 +1,4 @@
-"""Reading a body within its limit, and sending a reply for as long as the client stays."""
+"""Reads a body within its size limit, and sends the response until the client disconnects."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -18,14 +18,14 @@ from sameseed.frontend.service.service import Reader, Service
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
-    "x-accel-buffering": "no",  # or nginx holds the events back
+    "x-accel-buffering": "no",  # or nginx buffers the events
 }
 _MAX_NAMED_FIELDS = 16
 
 
 def json_response(value: Any, unknown_fields: list[str] | None = None) -> Response:
     body = value if isinstance(value, bytes) else wire.encode(value)
-    return Response(body, headers=_warning(unknown_fields or []), media_type="application/json")
+    return Response(body, headers=_unknown_fields_header(unknown_fields or []), media_type="application/json")
 
 
 async def read_body(request: Request, service: Service) -> bytes:
@@ -61,7 +61,7 @@ class GeneratedResponse(Response):
 
 
 async def _stream(exchange: Exchange, send: Send) -> None:
-    headers = _STREAM_HEADERS | _warning(exchange.unknown_fields)
+    headers = _STREAM_HEADERS | _unknown_fields_header(exchange.unknown_fields)
     raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
     await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
     async for data in exchange.events():
@@ -69,7 +69,7 @@ async def _stream(exchange: Exchange, send: Send) -> None:
 
 
 async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
-    """Serve also cancels a request whose client has left, but a header lets the client switch that off."""
+    """Cancel `work` on a disconnect. Serve does so too, but a client can switch that off with a header."""
     task = asyncio.create_task(work)
 
     async def watch() -> None:
@@ -87,6 +87,6 @@ async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) ->
         task.result()
 
 
-def _warning(unknown_fields: list[str]) -> dict[str, str]:
+def _unknown_fields_header(unknown_fields: list[str]) -> dict[str, str]:
     names = [quote(name[:64], safe="") for name in unknown_fields[:_MAX_NAMED_FIELDS]]
     return {"x-sameseed-unknown-fields": ", ".join(names)} if names else {}

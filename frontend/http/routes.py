@@ -1,4 +1,4 @@
-"""The routes. Each only joins a path to a dialect or to a function of the frontend."""
+"""The route table. Each entry maps a path to a dialect, or to a function that needs no engine."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial

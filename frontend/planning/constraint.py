@@ -1,4 +1,4 @@
-"""From a query's response format and tools to the grammar that its replies follow."""
+"""Chooses the grammar for structured output, from a query's response format and tools."""
 
 from typing import Any
 
@@ -34,11 +34,11 @@ def format_grammar(options: RequestOptions) -> str | None:
 def tool_grammar(
     options: RequestOptions, conversation: Conversation, tool_format: ToolFormat, vocabulary: Vocabulary
 ) -> str | None:
-    """The grammar of a reply that is a call, or else fits the format."""
+    """The grammar of a reply that either calls tools or fits the response format."""
     kind, value, field = _wanted(options)
     if kind not in (None, "json"):
         raise RequestError(f"With tools, {field} must be a JSON format.", field)
-    format_grammar(options)  # so that a bad format is not blamed on the tools
+    format_grammar(options)  # checked alone first, so that its errors do not name `tools`
     return call_grammar(conversation, tool_format, value, vocabulary)
 
 

@@ -1,4 +1,4 @@
-"""All that is known of the served model without its weights."""
+"""The served model without its weights: tokenizer, chat template, names and sampling defaults."""
 
 import logging
 import time

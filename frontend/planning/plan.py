@@ -1,4 +1,4 @@
-"""From a query to the engine's requests: every check made, and every default resolved."""
+"""Validates a query, resolves its defaults, and makes one engine request for each choice of each prompt."""
 
 from dataclasses import dataclass, field
 
@@ -27,7 +27,7 @@ class RequestPlan:
 
 
 def make_plan(query: Query, bias: PackedBias | None, model: ServedModel, request_id: str) -> RequestPlan:
-    """`bias` is the query's `logit_bias`, normalized. Tokenizing and compiling a grammar may take seconds."""
+    """`bias` is the query's `logit_bias`, packed. Tokenizing and compiling a grammar may take seconds."""
     options, conversation = query.options, query.conversation
     _check_lengths(query)
     shared = _shared_settings(options, bias, model)
@@ -39,7 +39,7 @@ def make_plan(query: Query, bias: PackedBias | None, model: ServedModel, request
         shared = replace(
             shared,
             grammar=tool_grammar(options, conversation, tool_format, model.vocabulary),
-            # A call is found by its marker, which must then be in the text.
+            # The call parser looks for the start marker in the text, so it must not be skipped.
             skip_special_tokens=options.skip_special_tokens
             and not is_special(tool_format.start, model.vocabulary),
         )
@@ -67,7 +67,7 @@ def _check_lengths(query: Query) -> None:
 
 
 def _shared_settings(options: RequestOptions, bias: PackedBias | None, model: ServedModel) -> Request:
-    """A request with all that the query's prompts have in common."""
+    """A template request, with the fields that all of the query's prompts share."""
     settings = model.settings
     model.check_ids(options.stop_token_ids, "stop_token_ids")
     model.check_ids(options.completion_token_ids, "completion_token_ids")
@@ -110,7 +110,7 @@ def _strings(given: str | list[str], name: str, limit: int, settings: Settings) 
 def _tool_format(conversation: Conversation, model: ServedModel) -> ToolFormat:
     template = model.template
     if conversation.must_call:
-        return template.tool_format or HERMES  # the grammar makes any model write any format
+        return template.tool_format or HERMES  # the grammar enforces it, so any format will do
     if template.has_tools and template.tool_format:
         return template.tool_format
     reason = (
@@ -150,11 +150,11 @@ def _reasoning(
     share = model.settings.reasoning_share
     budget: int | None
     if effort == "none":
-        budget = 0  # for the templates that open the reasoning whatever they are told
+        budget = 0  # some templates open the reasoning even with enable_thinking off
     elif asked is not None:
         budget = None if asked == -1 else asked
     else:
         budget = max(int(share * max_tokens), 1) if conversation and share < 1 else None
     reasoning = model.markers.reasoning(prompt, budget)
-    # A bare prompt has reasoning only if it asks for it, so that a grammar holds all of its text.
+    # A text completion reasons only on request or if its prompt opens it. Else text could escape a grammar.
     return reasoning if conversation or asked is not None or reasoning.opened else None

@@ -1,4 +1,4 @@
-"""A prompt in any form, as the ids that the model reads."""
+"""Turns a prompt (text, ids or a conversation) into token ids that fit the context."""
 
 from sameseed.core.errors import RequestError
 from sameseed.frontend.chat.conversation import Conversation
@@ -9,7 +9,7 @@ _LOWER_BOUND = " That is a lower bound: counting stopped early."
 
 
 class PromptEncoder:
-    """Encodes the prompts of one query, whose errors name `field`."""
+    """Encodes the prompts of one query. Errors name the request field `field`."""
 
     def __init__(self, options: RequestOptions, model: ServedModel, field: str) -> None:
         self._options, self._model, self._field = options, model, field
@@ -18,7 +18,7 @@ class PromptEncoder:
         self._keeps_end = options.truncation_side == "left"
 
     def encode(self, prompt: Prompt) -> tuple[int, ...]:
-        """Raises `RequestError` unless the ids leave room for a reply, its given part included."""
+        """Raises `RequestError` unless the context has room for a reply and `completion_token_ids`."""
         ids = prompt if isinstance(prompt, list) else self._tokenize(prompt)
         if not ids:
             raise RequestError(f"{self._field} is empty.", self._field)
@@ -50,14 +50,14 @@ class PromptEncoder:
         return self._model.template.render(conversation, self._field)
 
     def _refuse_if_far_too_long(self, text: str) -> None:
-        """Tokenizing megabytes takes seconds, and a fraction of them shows that they cannot fit."""
+        """Tokenizing megabytes takes seconds, so first see if the length or a part of the text overflows."""
         if (fewest := len(text) // self._model.vocabulary.longest) > 2 * self._context:
             raise self._too_long(fewest, _LOWER_BOUND)
         if overlong := self._model.tokenizer.overlong_part(text, self._context):
             raise self._too_long(overlong[1], _LOWER_BOUND)
 
     def _too_long(self, count: int, detail: str = "", field: str | None = None) -> RequestError:
-        # LangChain and LiteLLM recognise these words.
+        # LangChain and LiteLLM detect a context overflow by this wording.
         message = f"prompt is too long: {count} tokens. "
         message += f"This model's maximum context length is {self._context} tokens.{detail}"
         return RequestError(message, field or self._field, code="context_length_exceeded")

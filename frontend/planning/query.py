@@ -1,4 +1,4 @@
-"""The one request type. Every dialect, and the Python API, is a translation to a `Query`."""
+"""`Query`, the common form of a request. Every dialect, and `LLM`, translates its input into one."""
 
 from typing import Annotated, Any, Literal
 
@@ -34,7 +34,7 @@ class ResponseFormat(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class StructuredOutputs(Struct, frozen=True, forbid_unknown_fields=True):
-    """Exactly one of these."""
+    """Give exactly one of these fields."""
 
     json: dict[str, Any] | str | None = None
     json_object: bool | None = None
@@ -44,7 +44,7 @@ class StructuredOutputs(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class RequestOptions(Struct, frozen=True, kw_only=True):
-    """The settings that every door takes. Where the default is null, the model or the server decides."""
+    """The fields that every dialect takes. Where the default is null, the model or the server decides."""
 
     max_tokens: Count | None = None
     min_tokens: Count = 0
@@ -61,7 +61,7 @@ class RequestOptions(Struct, frozen=True, kw_only=True):
     presence_penalty: Penalty = 0.0
     watermarking: bool | None = None
 
-    logit_bias: Raw = field(default_factory=Raw)  # unparsed: a long list is recognised by its bytes
+    logit_bias: Raw = field(default_factory=Raw)  # unparsed, so that a long list is cached by its bytes
     logit_bias_preset: str | None = None
     ban_scripts: Annotated[list[str], Meta(max_length=256)] = []
     allowed_token_ids: TokenIds | None = None
@@ -91,7 +91,7 @@ class RequestOptions(Struct, frozen=True, kw_only=True):
 class Query(Struct, frozen=True):
     prompts: list[Prompt]
     options: RequestOptions
-    prompt_field: str = "prompt"  # the name under which errors blame a prompt
+    prompt_field: str = "prompt"  # the request field that errors about a prompt name
     allows_empty_reply: bool = False  # max_tokens may be 0
 
     @property

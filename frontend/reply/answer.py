@@ -1,4 +1,4 @@
-"""The one assembly of replies: from the engine's outputs to the segments that any dialect writes."""
+"""Assembles the engine's outputs into replies, as segments that any dialect can write."""
 
 import codecs
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ from sameseed.frontend.reply.renderer import Renderer
 
 @dataclass
 class Segment:
-    """A stretch of a reply. Its ids are exactly those of its text, so a client can continue after it."""
+    """A streamed chunk or a whole reply. Its ids match its text, so a client can continue after it."""
 
     text: str = ""
     reasoning: str = ""
@@ -40,7 +40,7 @@ class Segment:
 
 
 class Choice:
-    """One reply in the making."""
+    """The state of one reply: one of the `n` choices of one prompt."""
 
     def __init__(self, index: int, request: Request, plan: RequestPlan, vocabulary: Vocabulary) -> None:
         self.index, self.request = index, request
@@ -64,7 +64,7 @@ class Choice:
                 plan.tool_format, plan.tool_names, request, _given_text(request, vocabulary)
             )
         self._logprobs: list[Logprob] = []  # of the tokens that the renderer holds back
-        self._held: list[Segment] = []
+        self._held: list[Segment] = []  # text that may turn out to be part of a tool call
         self._segments: list[Segment] = []
 
     @property
@@ -86,7 +86,7 @@ class Choice:
         return self._renderer.reasoning_capped
 
     def whole(self) -> Segment:
-        """All that has been released so far."""
+        """All segments that `push` has returned so far, joined."""
         return Segment.join(self._segments)
 
     def push(self, output: Output) -> Segment | None:
@@ -122,7 +122,7 @@ class Choice:
 
 
 def _given_text(request: Request, vocabulary: Vocabulary) -> str:
-    """The complete characters, reasoning aside, of the tokens that the caller already has."""
+    """The text of `completion_token_ids`, without its reasoning or an incomplete last character."""
     renderer = Renderer(replace(request, reply=(), stop=()), vocabulary, split_reasoning=True)
     text = renderer.push(request.reply, last=True).text
     pieces = vocabulary.visible(request.skip_special_tokens)
@@ -142,10 +142,12 @@ class Usage:
 
 
 class Answer:
-    """The replies to one query."""
+    """All choices of all prompts of one query."""
 
     def __init__(self, plan: RequestPlan, vocabulary: Vocabulary) -> None:
-        self.id = f"{plan.request_id}-{plan.requests[0].seed}"  # some clients keep only the id
+        self.id = (
+            f"{plan.request_id}-{plan.requests[0].seed}"  # some clients keep only the id, so add the seed
+        )
         self.fingerprint = ""  # known once an engine has admitted the requests
         self.choices = [
             Choice(index, request, plan, vocabulary) for index, request in enumerate(plan.requests)
@@ -158,7 +160,7 @@ class Answer:
         return not self._unfinished
 
     def push(self, outputs: Iterable[Output]) -> Iterator[tuple[Choice, Segment]]:
-        """Yield what may be sent. Raises `RequestError` at a reply that has failed."""
+        """Yield the segments that may be sent. Raises `RequestError` at an output that reports a failure."""
         for output in outputs:
             choice = self._unfinished[output.id]
             segment = choice.push(output)
@@ -170,12 +172,12 @@ class Answer:
                 raise RequestError(failure.message, failure.param, failure.status)
 
     def absorb(self, outputs: Iterable[Output]) -> None:
-        """`push`, for replies that are read only when they are whole."""
+        """`push` without the segments, for a response that is not streamed."""
         for _ in self.push(outputs):
             pass
 
     def usage(self) -> Usage:
-        """A prompt counts once, however many choices it has. Given reply tokens count as prompt."""
+        """A prompt counts once, however many choices it has. `completion_token_ids` count as prompt."""
         return Usage(
             sum(len(choice.request.prompt) + len(choice.request.reply) for choice in self._first_choices),
             sum(choice.cached_tokens for choice in self._first_choices),

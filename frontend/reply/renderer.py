@@ -1,4 +1,4 @@
-"""Turn a reply's ids into chunks of text that a client can continue from."""
+"""Incremental detokenization, into chunks of text that a client can continue from."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -21,15 +21,15 @@ class Delta(Struct):
 
 class _Held(NamedTuple):
     token: int
-    start: int  # of `text` in the whole reply
+    start: int  # the offset of `text` in the whole reply
     text: str
     in_reasoning: bool
 
 
 class Renderer:
-    """Holds back whole tokens while their text may be part of a stop string or of a marker.
+    """Holds back whole tokens while their text may be part of a stop string or of a reasoning marker.
 
-    With `split_reasoning` the markers are dropped and what lies between them comes apart from the answer.
+    With `split_reasoning` the markers are dropped, and the text between them goes to `Delta.reasoning`.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class Renderer:
             if self._cursor.finish is None:
                 self._scanner.push(self._cursor, token)
         if self._cursor.finish:
-            self._cursor.unfinished = b""  # the caller has had the whole reply, this U+FFFD included
+            self._cursor.unfinished = b""  # the earlier response already ended with a U+FFFD for these bytes
 
     @property
     def reasoning_capped(self) -> bool:
@@ -81,7 +81,7 @@ class Renderer:
         return _Held(token, start, text, in_reasoning and not is_stop_token)
 
     def _settled(self) -> int:
-        """How many characters have their fate decided."""
+        """How many characters can no longer become part of a stop string or a marker."""
         cursor = self._cursor
         stop = 0 if self._include_stop else len(cursor.stop_tail)
         if cursor.stop_span:
@@ -90,9 +90,9 @@ class Renderer:
 
     def _may_go(self, held: _Held, settled: int) -> bool:
         if self._cursor.finish and len(self._held) == 1:
-            return False  # the last token goes with the last text
+            return False  # the last token waits for the final chunk
         if self._cursor.phase == "reasoning" and held.start == settled and not held.text:
-            # It may begin the end marker, which decides whether it counts as reasoning.
+            # A token without text may begin the end marker, and then must not count as reasoning.
             return not (held.in_reasoning and (self._cursor.marker_tail or self._cursor.unfinished))
         return held.start + len(held.text) <= settled
 

@@ -1,1 +1,1 @@
-"""From a body's bytes to a reply's bytes, on any `Backend`."""
+"""The request pipeline, and the `Backend` interface through which it reaches the engines."""

@@ -1,4 +1,4 @@
-"""What the HTTP application needs from whatever runs the engines."""
+"""What the service needs from whatever runs the engines: a Ray cluster, or an engine in this process."""
 
 from collections.abc import AsyncIterator
 from typing import Protocol
@@ -8,19 +8,19 @@ from sameseed.core.tokens.vocabulary import Vocabulary
 
 
 class Generation(Protocol):
-    """Requests that have been admitted, all under one fingerprint."""
+    """The output stream of admitted requests, which all run under one `system_fingerprint`."""
 
     @property
     def fingerprint(self) -> str: ...
 
     def __aiter__(self) -> AsyncIterator[list[Output]]:
-        """Yield what is new until every request has had its last output.
+        """Yield batches of new outputs until every request has had its last output.
 
         Failover is invisible here. Raises `RequestError` if the replies cannot be finished.
         """
 
     async def aclose(self) -> None:
-        """Cancel what is left. It is always called, whether or not the outputs were read."""
+        """Cancel the unfinished requests. It is always called once, whether or not the outputs were read."""
 
 
 class Backend(Protocol):
@@ -32,8 +32,8 @@ class Backend(Protocol):
     ) -> Generation:
         """Return once the requests are admitted, or raise `RequestError` (400, 429 or 503).
 
-        `interval` is the caller's wish for the number of tokens in each batch of outputs. The call is
-        cancelled if the client leaves meanwhile, and must then leave nothing behind.
+        `interval` is the client's `stream_interval`: the tokens wanted in each batch of outputs. If the
+        client disconnects meanwhile, this call is cancelled, and must leave no request in an engine.
         """
 
     async def ready(self) -> bool:

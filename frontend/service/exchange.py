@@ -1,4 +1,4 @@
-"""An admitted request, and its reply as bytes."""
+"""Writes an admitted request's outputs as a JSON body or as server-sent events."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -12,12 +12,12 @@ from sameseed.frontend.dialects.base import Dialect
 from sameseed.frontend.reply.answer import Answer
 from sameseed.frontend.service.backend import Generation
 
-_LOGPROB_BYTES = 24  # about the least that any dialect writes for one
+_LOGPROB_BYTES = 24  # a lower bound on one logprob in JSON, to refuse a huge reply before it is complete
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """Read the reply once, whole or as events."""
+    """One admitted request and its response. Call either `whole` or `events`, once."""
 
     dialect: Dialect
     answer: Answer
@@ -37,14 +37,14 @@ class Exchange:
         return body
 
     async def events(self) -> AsyncIterator[bytes]:
-        """One item for each batch of outputs, since each message through Serve is costly."""
+        """Yield one write for each batch of outputs, since each message through Serve's proxy costs CPU."""
         size = 0
         async for outputs in self.generation:
             if any(output.prompt_logprobs for output in outputs):
                 data = await asyncio.to_thread(self._write, outputs)
             else:
                 data = self._write(outputs)
-            # The proxy buffers all that a client does not read, so only this bounds its memory.
+            # Serve's proxy buffers whatever a client does not read, so only this check bounds its memory.
             self._check_size(size := size + len(data))
             if data:
                 yield data

@@ -48,10 +48,10 @@ def new_request_id() -> str:
 
 
 def as_request_error(error: Exception, request_id: str) -> RequestError:
-    """What to tell the client. A fault of ours is logged, and told as a 500."""
+    """The error to send to the client. An unexpected exception is logged and becomes a 500."""
     if isinstance(error, RequestError):
         return error
-    # An exception's message may quote the prompt, so only its type and place are logged.
+    # An exception's message may quote the prompt, so only its type and traceback are logged.
     frames = "".join(traceback.format_tb(error.__traceback__))
     logger.error("request %s raised %s\n%s", request_id, type(error).__name__, frames)
     message = f"The server failed. Its log has request {request_id}."
@@ -74,7 +74,7 @@ class Service:
         self._large_body_threads = ThreadPoolExecutor(2, "sameseed-read-large")
 
     async def answer(self, url: str, body: bytes) -> BufferedResponse:
-        """The status and JSON that posting `body` to `url` gives, unstreamed whatever the body says."""
+        """The response to a POST of `body` to `url`, for batch files. `stream` in the body is dropped."""
         request_id = new_request_id()
         try:
             if url not in DIALECTS:
@@ -86,8 +86,8 @@ class Service:
                     HTTPStatus.OK.value, await exchange.whole(), request_id, exchange.unknown_fields
                 )
         except Exception as error:
-            told = as_request_error(error, request_id)
-            return BufferedResponse(told.status, wire.encode(error_body(told)), request_id, [])
+            refusal = as_request_error(error, request_id)
+            return BufferedResponse(refusal.status, wire.encode(error_body(refusal)), request_id, [])
 
     def check_body_size(self, size: int) -> None:
         if size > (limit := self.settings.max_body_bytes):

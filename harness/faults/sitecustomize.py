@@ -4,9 +4,9 @@ A request's `cache_salt`, which cannot change its reply, reads `FAULT NAME`. Its
 id to the file NAME in the folder ENGINE_FAULTS, and then:
 
 - `slow` makes every step take a while;
-- `held` also gives the request no more than a few tokens until the file `NAME.release` exists;
-- `late` gives it no token until then, in steps that end as usual: a long prefill;
-- `raise` and `hang` strike on the fifth step, on the first replica only;
+- `held` also withholds all but the request's first few tokens until the file `NAME.release` exists;
+- `late` withholds every token until then while steps go on, as in a long prefill;
+- `raise` and `hang` do that on the fifth step, on the first replica only;
 - `poison` raises on the first step, on every replica.
 
 An engine that loads while the file `other-fingerprint` exists reports another fingerprint.

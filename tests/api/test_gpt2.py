@@ -83,7 +83,7 @@ def test_a_bad_word_beats_a_bias(either):
 def test_no_splitting_spells_a_bad_word(client):
     for pieces in (["L", "ondon"], ["Lon", "don"], ["Lo", "nd", "on"], list("Lond")):
         ids = [token for piece in pieces for token in client.json("/tokenize", {"prompt": piece})["tokens"]]
-        # The regex would have the word at once, if it could; the x is the way out.
+        # The bias spells the word in these pieces. Once it is banned, the regex leaves only the x.
         fields = {
             "logit_bias": dict.fromkeys(ids, 100),
             "structured_outputs": {"regex": "L(o(n(d(o(n|x)|x)|x)|x)|x)"},

@@ -1,4 +1,4 @@
-"""The Python API, and the behaviour that is the same through every door."""
+"""The Python API, and the behaviour that it shares with the HTTP routes."""
 
 import asyncio
 import codecs

@@ -182,9 +182,10 @@ def test_a_chain_of_references_that_would_overflow_the_stack_is_refused():
         grammar.from_grammar(f'start: r0{rules}\nr30000: "a"', "grammar")
 
 
-def test_a_schema_is_never_fetched():
+def test_a_schema_is_never_fetched(tmp_path):
+    (valid := tmp_path / "schema.json").write_text('{"type": "null"}')
     with pytest.raises(RequestError, match="cannot be used"):
-        grammar.from_json_schema({"$ref": "file:///nowhere/schema.json"}, "schema")
+        grammar.from_json_schema({"$ref": valid.as_uri()}, "schema")
 
 
 @pytest.mark.parametrize("lark", ["start: <|missing|>", "start: <[99999]>", "start: start"])

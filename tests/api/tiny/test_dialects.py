@@ -1,4 +1,4 @@
-"""Every door gives the same reply, and SGLang's and Triton's keep their own shapes."""
+"""Every route and `LLM` give the same reply, and SGLang's and Triton's routes keep their own shapes."""
 
 import itertools
 import json
@@ -64,6 +64,7 @@ def test_sglang_streams_cumulatively_to_its_default_length(client):
     body = {"input_ids": [5, 6], "sampling_params": {"sampling_seed": 4, "ignore_eos": True}}
     response = client.request("/generate", body | {"stream": True, "stream_interval": 16})
     assert response.text.endswith("data: [DONE]\n\n")
+    assert len(response.events) > 2
     for earlier, later in itertools.pairwise(response.events):
         assert later["text"].startswith(earlier["text"])
         assert earlier["meta_info"]["finish_reason"] is None

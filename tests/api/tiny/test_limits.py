@@ -24,7 +24,7 @@ def raw_post(client, body, length=None, headers=""):
 
 
 def nested(depth):
-    """A body with `depth` levels. The brackets and quotes in its strings are no levels."""
+    """A body with `depth` levels. The brackets and quotes in its strings must not count."""
     return {
         "prompt": '\\"[[{{' * 40,
         "max_tokens": 1,
