@@ -20,7 +20,7 @@ def serve_locally(model, **settings):
     checkpoint = open_checkpoint(settings.model, weights=True)
     engine = load_engine(settings, checkpoint)
     app, port = build_web_app(settings, checkpoint, LocalBackend(engine)), free_port()
-    server = uvicorn.Server(uvicorn.Config(app, "127.0.0.1", port, log_config=None, access_log=False))
+    server = uvicorn.Server(uvicorn.Config(app, "127.0.0.1", port, log_config=None, lifespan="off"))
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:

@@ -120,9 +120,7 @@ class ObjectStoreFile(OutputFile):
         with self._saving, self.address.explained():
             if lines := self._unsaved.copy():
                 self._store.pipe_file(self._new_part(), b"".join(lines))
-                del self._unsaved[
-                    : len(lines)
-                ]  # after the upload, so that the next save retries a failed one
+                del self._unsaved[: len(lines)]  # after the upload, so the next save retries a failed one
 
     def finish(self) -> None:
         self.save()

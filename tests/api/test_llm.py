@@ -111,6 +111,14 @@ def test_a_reply_cut_at_any_token_continues_exactly(tmp_path, markers):
         assert (rest.finish_reason, rest.reasoning_capped) == ("stop", True)
 
 
+def test_effort_none_closes_reasoning_that_the_template_opens_regardless(tmp_path):
+    model = tiny_checkpoint(tmp_path, tokenizer=reasoning_tokenizer())
+    llm = LLM(model, chat_template="{# </think> #}{{ messages[0].content }}<think>", max_slots=2)
+    fields = {"seed": 1, "max_tokens": 8, "ignore_eos": True}
+    assert llm.chat(user("Hi"), **fields)[0].reasoning
+    assert not llm.chat(user("Hi"), **fields, reasoning_effort="none")[0].reasoning
+
+
 def test_sampled_replies_fit_their_schemas_and_continue(llm):
     schemas = [
         WEATHER,

@@ -1,14 +1,16 @@
 """Keys, limits, logs, and clients that leave."""
 
+import http.client
 import json
 import socket
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from urllib.parse import urlsplit
 
 import pytest
 
 from harness.servers import wait_for
+from sameseed.core.tokens.tokenizer import Tokenizer
 from tests.api.client import CHAT, COMPLETIONS, user
 from tests.api.conftest import also_on_ray, only_on_ray
 from tests.api.tiny.conftest import CONTEXT, KEY
@@ -85,19 +87,44 @@ def test_a_body_that_is_too_large_is_refused_before_it_is_sent(client):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
+def test_a_body_of_undeclared_length_is_refused_once_it_is_too_large(client):
+    connection = http.client.HTTPConnection(urlsplit(client.url).netloc, timeout=120)
+    chunks = iter([b'{"prompt": "Hello"}', b" " * (16 << 20)])
+    with closing(connection):
+        connection.request("POST", COMPLETIONS, chunks, {"authorization": f"Bearer {KEY}"})
+        assert connection.getresponse().status == 413
+
+
+@pytest.fixture
+def tokenized(monkeypatch):
+    """The length of each text that the local server tokenizes."""
+    lengths, encode = [], Tokenizer._encoding
+
+    def record(self, text, add_special_tokens):
+        lengths.append(len(text))
+        return encode(self, text, add_special_tokens)
+
+    monkeypatch.setattr(Tokenizer, "_encoding", record)
+    return lengths
+
+
 @pytest.mark.parametrize(("words", "messages"), [(800_000, 1), (3_500, 1), (1, 3_000)])
-def test_a_hopeless_prompt_is_not_read_to_its_end(client, words, messages):
+def test_a_hopeless_prompt_is_not_read_to_its_end(client, tokenized, words, messages):
     message = client.refusal(CHAT, {"messages": user("The cat sat. " * words) * messages})["message"]
     assert message.startswith("prompt is too long: ")
     assert f"maximum context length is {CONTEXT} tokens. That is a lower bound" in message
+    # Only the middle one is too close to the limit to be refused by its length alone.
+    assert len(tokenized) == (words == 3_500)
+    assert sum(tokenized) < len("The cat sat. ") * words
 
 
-def test_a_huge_text_is_truncated_as_if_it_were_read_whole(client, tokenizer):
+def test_a_huge_text_is_truncated_as_if_it_were_read_whole(client, tokenizer, tokenized):
     text = " ".join(f"The cat {number} sat." for number in range(2_000))
     ids = tokenizer.encode(text)
     for side, kept in (("left", ids[-50:]), ("right", ids[:50])):
         result = client.complete(text, max_tokens=1, truncate_prompt_tokens=50, truncation_side=side)
         assert result.details["prompt_token_ids"] == kept
+    assert max(tokenized) < len(text) / 2
 
 
 def test_a_body_of_countless_parts_is_not_parsed(client):
@@ -120,6 +147,14 @@ def test_a_reply_is_capped(client):
     streamed = client.request(CHAT, body | {"stream": True})
     assert streamed.events[-1]["error"]["code"] == "reply_too_large"
     assert "[DONE]" not in streamed.text
+
+
+def test_an_unstreamed_reply_is_capped_before_all_of_it_is_generated(client, server):
+    body = {"prompt": "a", "ignore_eos": True, "logprobs": 20, "n": 128, "max_tokens": 400}
+    before = server.engine.stats().reply_tokens
+    assert client.refusal(COMPLETIONS, body, 413)["code"] == "reply_too_large"
+    wait_for(lambda: server.engine.idle)
+    assert server.engine.stats().reply_tokens - before < 128 * 400
 
 
 @only_on_ray
@@ -161,6 +196,17 @@ def test_the_log_has_request_ids_and_no_secrets(client, server):
     wait_for(lambda: all(request_id in server.log for request_id in ids))
     assert "confidential" not in server.log
     assert "secret-key" not in server.log
+
+
+def test_a_fault_is_a_500_whose_log_entry_does_not_quote_the_prompt(client, caplog, monkeypatch):
+    def fail(self, text, add_special_tokens):
+        raise ValueError(text)
+
+    monkeypatch.setattr(Tokenizer, "encode", fail)
+    response = client.request(COMPLETIONS, {"prompt": "confidential words"})
+    assert response.status == 500
+    assert f"request {response.headers['x-sameseed-request-id']} raised ValueError" in caplog.text
+    assert "confidential" not in caplog.text + response.text
 
 
 @also_on_ray
