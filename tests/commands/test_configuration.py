@@ -12,8 +12,9 @@ from harness.servers import COMMAND, ROOT
 from sameseed import cli
 from sameseed.commands.flags import spell_out_switches, with_settings
 from sameseed.core.errors import SetupError
+from sameseed.core.settings import Scope
 from sameseed.core.settings.catalog import CATALOG
-from sameseed.core.settings.configuration import load_settings, make_settings
+from sameseed.core.settings.configuration import load_settings, make_settings, refuse_outside
 
 
 def from_file(tmp_path, content):
@@ -65,6 +66,7 @@ def test_switches_lists_and_the_model_argument():
     )
     assert (settings.model, settings.exclude_input_in_output, settings.prefix_cache) == ("gpt2", True, False)
     assert settings.api_key == ("a", "b", "c")
+    assert from_arguments("--port", "1", "--port", "2").port == 2
     with pytest.raises(typer.BadParameter, match="twice"):
         from_arguments("gpt2", "--model", "other")
 
@@ -158,6 +160,24 @@ def test_the_variables_of_a_kubernetes_service_named_like_us_are_not_settings(mo
 def test_a_setting_that_could_not_work_is_refused_by_name(values):
     with pytest.raises(SetupError, match=list(values)[-1]):
         make_settings(**values)
+
+
+def test_an_upper_bound_may_equal_its_lower_bound():
+    assert make_settings(min_replicas=2, max_replicas=2).max_replicas == 2
+
+
+@pytest.mark.parametrize(
+    ("scope", "accepted", "refused"),
+    [
+        (Scope.LLM, {"speculate": 2}, {"replicas": 2}),
+        (Scope.BATCH, {"replicas": 2}, {"max_queue": 2}),
+        (Scope.SERVE_CONFIG, {"max_queue": 2}, {"port": 2}),
+    ],
+)
+def test_a_scope_refuses_only_the_settings_outside_it(scope, accepted, refused):
+    refuse_outside(make_settings(**accepted), scope, "here")
+    with pytest.raises(SetupError, match=f"^{next(iter(refused))} has no effect here"):
+        refuse_outside(make_settings(**accepted, **refused), scope, "here")
 
 
 def test_the_reference_page_describes_every_setting_as_the_help_does():

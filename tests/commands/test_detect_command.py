@@ -31,6 +31,10 @@ def test_decomposed_accents_and_no_break_spaces_are_undone():
     assert read_reply(pasted.encode(), "auto", None) == TEXT
 
 
+def test_the_end_of_file_mark_of_dos_is_dropped():
+    assert read_reply(TEXT.encode() + b"\x1a", "auto", None) == TEXT
+
+
 def test_another_encoding_must_be_named():
     with pytest.raises(RequestError, match="--encoding"):
         read_reply(CHINESE.encode("gbk"), "auto", None)

@@ -89,6 +89,14 @@ def test_context_length(tmp_path, config, length):
         checkpoint.context_length(length + 1)
 
 
+def test_a_context_length_that_the_config_does_not_state(tmp_path):
+    assert open_checkpoint(model_folder(tmp_path, model_type="gemma3_text")).context_length() == 131072
+    unknown = open_checkpoint(model_folder(tmp_path))
+    assert unknown.context_length(50) == 50
+    with pytest.raises(SetupError, match="set max_model_len"):
+        unknown.context_length()
+
+
 @pytest.mark.parametrize(
     "model", ["", "/no/such/folder", "./nothing", "~nobody/x", "a/b/c", "two\nlines", "x" * 999]
 )
@@ -97,7 +105,7 @@ def test_a_name_that_is_no_model_is_refused_in_one_line(model):
         open_checkpoint(model)
 
 
-@pytest.mark.parametrize("content", [None, "{", "[]"])
+@pytest.mark.parametrize("content", [None, "{", "[1]"])
 def test_a_missing_or_broken_config_is_named(tmp_path, content):
     if content:
         (tmp_path / "config.json").write_text(content)

@@ -54,6 +54,12 @@ def test_a_model_with_only_the_older_tokenizer_files(gpt2, tmp_path):
     assert Vocabulary.of(open_checkpoint(str(tmp_path))).digest == gpt2.digest
 
 
+def test_the_digest_covers_the_pieces_and_their_roles():
+    pieces, one = [b"a", b"b"], frozenset({1})
+    variants = [(pieces,), (pieces[::-1],), (pieces, one), (pieces, one, one)]
+    assert len({Vocabulary(*variant).digest for variant in variants}) == len(variants)
+
+
 def load(folder, model, decoder):
     tokenizer = Tokenizer(model)
     tokenizer.decoder = decoder

@@ -1,4 +1,5 @@
 import random
+import re
 
 import numpy as np
 import pytest
@@ -53,14 +54,12 @@ def test_the_gamma_tail_matches_scipy(shape):
         assert gamma_tail(shape, x) == pytest.approx(special.gammaincc(shape, x), rel=1e-7, abs=1e-300)
 
 
-@pytest.mark.parametrize("algorithm", ["gumbel", "dual_key_gumbel"])
-def test_p_is_uniform_without_a_mark(key_file, algorithm):
-    rng, detector = (
-        np.random.default_rng(0),
-        Detector(Settings(watermark_key_file=key_file, watermark_algorithm=algorithm)),
-    )
+# At the default alpha, a detector that ignored the smaller variance of two keys would pass too.
+@pytest.mark.parametrize("dual", [{}, {"watermark_algorithm": "dual_key_gumbel", "watermark_alpha": 0.5}])
+def test_p_is_uniform_without_a_mark(key_file, dual):
+    rng, detector = np.random.default_rng(0), Detector(Settings(watermark_key_file=key_file, **dual))
     # The first position has the same context in every reply, so its token must vary.
-    found = [detector.detect(rng.integers(5000, size=60).tolist()) for _ in range(300)]
+    found = [detector.detect(rng.integers(5000, size=60).tolist()) for _ in range(1000)]
     assert stats.kstest([one.p_value for one in found], "uniform").pvalue > 0.01
     assert all(one.is_watermarked == (one.p_value <= 0.01) for one in found)
 
@@ -96,6 +95,11 @@ def test_an_automatic_bos_is_not_scored(key_file, tokenizer_named):
     assert found.num_scored_tokens == 1
 
 
+def test_a_lone_surrogate_is_scored_as_a_question_mark(key_file, tokenizer_named):
+    detector, tokenizer = Detector(Settings(watermark_key_file=key_file)), tokenizer_named("bytes")
+    assert detector.detect_text("a\ud800b", tokenizer) == detector.detect_text("a?b", tokenizer)
+
+
 def test_no_tokens_are_no_evidence(key_file):
     assert detect_watermark([], watermark_key_file=key_file) == Detection(0.0, 1.0, 0, False)
 
@@ -128,13 +132,13 @@ def test_key_files_as_shells_write_them(tmp_path, encoding, key):
 
 
 @pytest.mark.parametrize(
-    "content", ["", "-777777", "0x777777", "777777 1", "777777.0", "7_777777", "7" * 21, "7" * 9999]
+    "content", ["", "-777777", "0x777777", "777777 1", "777777.0", "7_777777", str(2**64), "7" * 9999]
 )
 def test_a_malformed_key_is_refused_and_not_shown(tmp_path, content):
     (tmp_path / "key").write_text(content)
     with pytest.raises(SetupError, match="one decimal number") as refusal:
         read_keys(Settings(watermark_key_file=str(tmp_path / "key")))
-    assert "777777" not in str(refusal.value).replace(str(tmp_path), "")
+    assert not re.search("777777|551616", str(refusal.value).replace(str(tmp_path), ""))
 
 
 @pytest.mark.parametrize(
