@@ -11,18 +11,18 @@ applications:
     args:
       model: HuggingFaceTB/SmolLM2-135M-Instruct
       device: cpu
-      # With two, the replies of a lost replica go on at once on the other.
+      # With two, a lost replica's replies resume at once on the other.
       min_replicas: 2
       max_replicas: 4
       ingress_replicas: 2
-      # The longest stream. Every drain time, here and in k8s/, is longer.
+      # The longest that a request may take. Every drain time, here and in k8s/, must be longer.
       request_timeout: 600
       drain_timeout: 610
     deployments:
       # An engine uses all of its machine's cores.
       - name: EngineReplica
         max_replicas_per_node: 1
-      # A client's connection must not end on an engine's node, whose loss would then cut it.
+      # Keep these off the engines' nodes, so that losing one of those closes no client's connection.
       - name: Ingress
         ray_actor_options: {num_cpus: 0, resources: {ingress: 1}}
       - name: BiasCache

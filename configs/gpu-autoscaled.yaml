@@ -9,28 +9,28 @@ applications:
   - name: sameseed
     import_path: sameseed.deployments.app:build
     args:
-      # It reasons, calls tools, needs no hub token, and has an Apache-2.0 licence.
+      # This model reasons, calls tools, needs no hub token, and has an Apache-2.0 licence.
       # Add `revision`, a commit, for replies that stay the same when the hub's copy changes.
       model: Qwen/Qwen3-8B
-      # `auto` would choose the CPU on a cluster that has yet to grow its first GPU node.
+      # `auto` would choose the CPU if the cluster has no GPU node yet.
       device: cuda
-      # The weights take 16.4 GB, and a full context 2.4 GB more. A larger GPU can have the model's 40,960.
+      # The weights take 16.4 GB, and this context's KV cache 2.4 GB. A larger GPU can use all 40,960.
       max_model_len: 16384
       # A replica is added when requests average 80% of this, and removed after 10 quiet minutes.
       max_slots: 64
       downscale_delay: 600
-      # With two, the replies of a lost replica go on at once on the other. 0 frees all GPUs when idle.
+      # With two, a lost replica's replies resume at once on the other. 0 frees all GPUs when idle.
       min_replicas: 2
       max_replicas: 8
       ingress_replicas: 2
       max_ingress_replicas: 4
-      # The longest stream. Every drain time, here and in k8s/, is longer.
+      # The longest that a request may take. Every drain time, here and in k8s/, must be longer.
       request_timeout: 600
       drain_timeout: 610
 
       # The key is a file on the engine and ingress nodes, so it never shows in this config.
       watermark_key_file: /etc/sameseed/watermark/key
-      # Under plain `gumbel`, marked replies that begin alike go on alike, whatever their seeds.
+      # With plain `gumbel`, watermarked replies that start the same continue the same, whatever their seeds.
       watermark_algorithm: dual_key_gumbel
 
       # With "logit_bias_preset": "no-cjk", a request bans these scripts without sending a list of tokens.
@@ -38,7 +38,7 @@ applications:
         no-cjk:
           ban_scripts: [Han, Hiragana, Katakana, Hangul]
     deployments:
-      # A client's connection must not end on a GPU's node, whose loss would then cut it.
+      # Keep these off the GPU nodes, so that losing one of those closes no client's connection.
       - name: Ingress
         ray_actor_options: {num_cpus: 0, resources: {ingress: 1}}
       - name: BiasCache

@@ -9,10 +9,10 @@ applications:
   - name: sameseed
     import_path: sameseed.deployments.app:build
     args:
-      # It reasons, calls tools, needs no hub token, and has an Apache-2.0 licence.
+      # This model reasons, calls tools, needs no hub token, and has an Apache-2.0 licence.
       model: Qwen/Qwen3-8B
       device: cuda
       replicas: 1
-      # The weights take 16.4 GB, and a full context 2.4 GB more. A larger GPU can have the model's 40,960.
+      # The weights take 16.4 GB, and this context's KV cache 2.4 GB. A larger GPU can use all 40,960.
       max_model_len: 16384
       max_slots: 64

@@ -8,8 +8,8 @@ FROM ${BASE} AS wheel
 COPY . /source
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /source
 
-# torch's default build brings CUDA's libraries, and the node brings the driver.
-# Triton compiles a little C when it first runs.
+# torch's default build includes the libraries of CUDA 13. The node must have NVIDIA driver 580 or later.
+# gcc is for Triton, which compiles a C launcher when it first runs.
 FROM ${BASE} AS cuda
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \

@@ -159,9 +159,7 @@ class ResumingGeneration:
                 self._unfinished[output.id].add(output)
                 if output.last:
                     del self._unfinished[output.id]
-            self._failed_attempts = (
-                -1
-            )  # this attempt made progress, so its own loss only brings the count to 0
+            self._failed_attempts = -1  # this attempt made progress, so its own loss will not count
             yield batch
 
     @asynccontextmanager

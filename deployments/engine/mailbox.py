@@ -31,9 +31,7 @@ class Mailbox:
             f"{serial}.{index}": SequenceProgress(request.id)
             for index, request in enumerate(submission.requests)
         }
-        self.is_paced = (
-            False  # a begun stream with no `interval`, which the engine's thread flushes on a timer
-        )
+        self.is_paced = False  # a begun stream with no `interval`: the engine's thread flushes it on a timer
         self.due = asyncio.Event()
         self._stream = submission.stream
         self._interval = submission.interval

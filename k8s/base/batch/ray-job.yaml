@@ -32,7 +32,7 @@ spec:
           annotations:
             cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
         spec:
-          enableServiceLinks: false # they would set SAMESEED_PORT
+          enableServiceLinks: false # their SAMESEED_PORT variable would be read as our `port` setting
           securityContext: &not-root
             runAsNonRoot: true
             runAsUser: 1000
@@ -67,7 +67,7 @@ spec:
 
     workerGroupSpecs:
       - groupName: engine
-        replicas: 0 # a rerun with nothing left to do starts none
+        replicas: 0 # so that a rerun with nothing left to do starts no engine pod
         minReplicas: 0
         maxReplicas: 4
         rayStartParams:
@@ -94,7 +94,7 @@ spec:
                 volumeMounts: *mounts
             volumes: *volumes
 
-  # KubeRay's default lacks the label that the NetworkPolicy admits. It still supplies the command.
+  # KubeRay's default submitter pod lacks the label that the NetworkPolicy admits. KubeRay adds the command.
   submitterPodTemplate:
     metadata:
       labels:

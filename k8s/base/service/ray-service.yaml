@@ -4,7 +4,7 @@ metadata:
   name: sameseed
 spec:
   serveConfigV2: "" # each overlay fills this from configs/
-  rayClusterDeletionDelaySeconds: 660 # after an upgrade, the old cluster finishes its streams
+  rayClusterDeletionDelaySeconds: 660 # time for the old cluster to finish its streams after an upgrade
 
   # Every Ray node with a replica runs a proxy. Naming the target port leaves only the ingress pods as
   # endpoints, so the loss of an engine's pod cuts no connection. The head must declare no port named
@@ -39,9 +39,9 @@ spec:
             app.kubernetes.io/part-of: sameseed
             app.kubernetes.io/component: head
           annotations:
-            cluster-autoscaler.kubernetes.io/safe-to-evict: "false" # the cluster ends with its head
+            cluster-autoscaler.kubernetes.io/safe-to-evict: "false" # losing the head restarts the cluster
         spec:
-          enableServiceLinks: false # they would set SAMESEED_PORT
+          enableServiceLinks: false # their SAMESEED_PORT variable would be read as our `port` setting
           securityContext: &not-root
             runAsNonRoot: true
             runAsUser: 1000
@@ -143,7 +143,7 @@ spec:
                 envFrom: *environment
                 env:
                   - *hub-token
-                  - name: SAMESEED_API_KEY # not optional, so that a forgotten Secret opens no door
+                  - name: SAMESEED_API_KEY # required, so that a missing Secret cannot leave the API open
                     valueFrom:
                       secretKeyRef: {name: sameseed-api, key: keys}
                 ports:

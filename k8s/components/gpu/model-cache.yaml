@@ -1,4 +1,4 @@
-# A new engine then reads the weights that the first one downloaded.
+# One model cache for all pods, so that only the first engine downloads the weights.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

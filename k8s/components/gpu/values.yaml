@@ -9,7 +9,7 @@ maxEngines: 8
 engineResources:
   requests: {cpu: "3", memory: 24Gi, nvidia.com/gpu: "1"}
   limits: {memory: 24Gi, nvidia.com/gpu: "1"}
-# Add the label of one kind of GPU: a reply cannot move to a replica with another system_fingerprint.
+# Add a label that selects one kind of GPU. Kinds differ in system_fingerprint, so cannot resume each other.
 engineNodes:
   kubernetes.io/os: linux
 engineTolerations:
