@@ -66,7 +66,7 @@ def validator(kind):
     return Draft4Validator(closed(schema))
 
 
-def faults_in(manifest):
+def schema_errors(manifest):
     return [
         f"{error.json_path}: {error.message}" for error in validator(manifest["kind"]).iter_errors(manifest)
     ]
@@ -80,9 +80,9 @@ def test_these_checks_cover_every_overlay():
 @pytest.mark.parametrize("overlay", SERVICES + JOBS)
 def test_an_overlay_fits_kuberays_schema_and_a_misspelt_field_would_not(overlay):
     manifest = one(overlay, "RayService", "RayJob")
-    assert faults_in(manifest) == []
+    assert schema_errors(manifest) == []
     misspelt = json.loads(json.dumps(manifest).replace("mountPath", "mountPaht"))
-    assert any("'mountPaht' was unexpected" in fault for fault in faults_in(misspelt))
+    assert any("'mountPaht' was unexpected" in error for error in schema_errors(misspelt))
 
 
 @pytest.mark.parametrize("overlay", SERVICES + JOBS)

@@ -69,7 +69,7 @@ def test_a_killed_job_resumes_on_both_replicas_and_leaves_no_application(resumed
 
 @pytest.fixture(scope="module")
 def server(nodes, resumed_job, tiny_model, tmp_path_factory):
-    """The shipped config, but for a tiny model and what must differ when all nodes share one address."""
+    """The shipped config, changed only to use a tiny model and to let all nodes share one address."""
     config = yaml.safe_load((ROOT / "configs/cpu-autoscaled.yaml").read_text())
     config |= {
         "proxy_location": "HeadOnly",
