@@ -91,13 +91,17 @@ class Call:
         self.submission = pickle.loads(pickle.dumps(attempt))
         self.over_grpc = handle.over_grpc
         self.replica = None  # its index
-        self.cancelled = self.read_to_the_end = False
+        self.cancelled = self.read_to_the_end = self._accepted_and_unread = False
         self._messages = self._run(handle, attempt)
 
     def __anext__(self):
         return anext(self._messages)
 
     def cancel(self):
+        """As with Serve, this misses a call that is accepted but unread. The router's result does not."""
+        self.cancelled |= not self._accepted_and_unread
+
+    def _cancel_result(self):
         self.cancelled = True
 
     async def _run(self, handle, attempt):
@@ -113,7 +117,9 @@ class Call:
         replica = handle.replicas[self.replica]
         if not replica.reachable:
             await replica.fail()
-        CallerChoosesRouter.on_request_routed(None, pending, chosen.replica_id, self)
+        result, self._accepted_and_unread = SimpleNamespace(cancel=self._cancel_result), True
+        CallerChoosesRouter.on_request_routed(None, pending, chosen.replica_id, result)
         async for message in replica.generate(self.submission):
+            self._accepted_and_unread = False
             yield message
         self.read_to_the_end = True

@@ -12,7 +12,7 @@ from ray.exceptions import ActorDiedError, ActorUnavailableError, OutOfMemoryErr
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import Failure, Request
 from sameseed.core.settings.configuration import make_settings
-from sameseed.deployments.calls import OutputBatches
+from sameseed.deployments.calls import OutputBatches, Submission
 from sameseed.deployments.client import attempts, cluster_backend, generation
 from tests.deployments.clock import Clock
 from tests.deployments.scripted import SILENCE, Handle, Replica, whole_reply
@@ -175,6 +175,12 @@ def test_other_requests_avoid_a_lost_replica_for_a_while(caller_of):
 
     caller.clock.run(scenario())
     assert caller.tried == [0, 1, 1, 0, 1]
+
+
+@pytest.mark.usefixtures("caller_of")
+def test_when_serve_cannot_reach_the_replica_chosen_and_asks_again_it_gets_another():
+    attempt = attempts.Attempt(attempts.Fleet(Handle([]), stall_timeout=10), Submission(requests=[request()]))
+    assert [attempt.choose(["a", "b"]) for _ in range(3)] == ["a", "b", "a"]
 
 
 def test_a_call_goes_to_the_replica_with_the_fewest_sequences(caller_of):
