@@ -63,5 +63,7 @@ def slots_of(settings: Settings) -> int:
 def planning_digest(settings: Settings) -> bytes:
     """A hash of the settings from which callers build requests. It keeps old and new apart in an update."""
     names = sorted(names_in(Scope.PLANNING), key=lambda name: name == "max_model_len")  # last, as in 0.1.0
+    if not settings.request_defaults:
+        names.remove("request_defaults")  # 0.1.0 lacks it, and must get the same digest
     values = [getattr(settings, name) for name in names]
     return hashlib.sha256(repr(values).encode()).digest()[:16]

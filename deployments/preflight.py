@@ -9,6 +9,7 @@ from sameseed.core.errors import SetupError
 from sameseed.core.settings import Scope, Settings
 from sameseed.core.settings.configuration import check_values, make_settings, read_environment, refuse_outside
 from sameseed.core.watermark import read_keys
+from sameseed.frontend.planning.defaults import RequestDefaults
 
 
 def check_serve_args(args: dict[str, Any]) -> Settings:
@@ -39,6 +40,7 @@ def check_port(name: str, host: str, port: int) -> None:
 
 def check_model(settings: Settings, *, weights: bool) -> Checkpoint:
     """Resolve the revision that every replica will load. Weights are fetched last, if the checks pass."""
+    RequestDefaults(settings)
     checkpoint = open_checkpoint(settings.model, settings.revision)
     check_supported(checkpoint.config)
     checkpoint.context_length(settings.max_model_len)

@@ -111,7 +111,7 @@ class LLM:
             encoded = json.dumps(body, default=_as_json).encode()
         except TypeError as error:
             raise RequestError(f"A request must be like JSON: {error}.") from None
-        fields = Fields(encoded, self._settings)
+        fields = Fields(encoded, self._settings, self._service.model.request_defaults.by_name)
         fields.rename(ALIASES)
         return fields
 

@@ -68,8 +68,10 @@ class SettingInfo:
                 return f"a number above {low}, up to {high}"
             case inspect.VarTupleType():
                 return "one or more strings"
-            case inspect.DictType():
+            case inspect.DictType(value_type=inspect.DictType()):
                 return "a mapping of names to mappings"
+            case inspect.DictType():
+                return "a mapping of names to values"
         return "a string"
 
     def check(self, value: Any, source: str = "") -> Any:
@@ -85,6 +87,9 @@ class SettingInfo:
         """Read a value from the command line or the environment."""
         try:
             value = self._from_text(text)
+        except json.JSONDecodeError as error:
+            problem = f"{error.msg} at character {error.pos + 1} of {text!r:.80}"
+            raise SetupError(f"{self.name} must be JSON: {problem} (from {source}).") from None
         except (KeyError, ValueError):
             raise self._refusal(text, source) from None
         return self.check(value, source)

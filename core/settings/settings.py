@@ -60,6 +60,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The fraction of a chat reply's token limit that reasoning may use. 1 is no cap."""
     logit_bias_presets: Annotated[dict[str, dict[str, Any]], MODEL, SHAPES_REQUESTS] = {}
     """Named lists, each with `logit_bias` or `ban_scripts`. A request picks one by `logit_bias_preset`."""
+    request_defaults: Annotated[dict[str, Any], MODEL, SHAPES_REQUESTS] = {}
+    """Values for the fields that a request leaves out, such as `temperature`. They beat the model's own."""
     unknown_fields: Annotated[Literal["refuse", "warn"], MODEL, ANYWHERE] = "refuse"
     """Whether an unknown request field gets a 400, or is only named in a response header."""
     exclude_input_in_output: Annotated[bool, MODEL, OVER_HTTP | FINGERPRINT] = False

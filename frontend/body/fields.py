@@ -94,8 +94,8 @@ OTHER_FIELDS = {
 class Fields:
     """One body's unparsed fields. A dialect removes its own with `take`, and `finish` checks the rest."""
 
-    def __init__(self, body: bytes, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, body: bytes, settings: Settings, server_defaults: Mapping[str, Any] = {}) -> None:
+        self._settings, self._server_defaults = settings, server_defaults
         self._values = wire.split_object(body)
         self._spellings: dict[str, str] = {}  # our name -> the client's
         self._known: set[str] = set()
@@ -119,9 +119,10 @@ class Fields:
             self._put(aliases[theirs], self._values.pop(theirs), self._spellings.get(theirs, theirs))
 
     def take(self, body_type: type[Body], **defaults: Any) -> Body:
-        """Remove and check the fields that `body_type` declares. `defaults` replace its own."""
+        """Remove and check the fields that `body_type` declares. `defaults` yield to the server's."""
         decoders = _decoders(body_type)
         self._known.update(decoders)
+        defaults |= {name: value for name, value in self._server_defaults.items() if name in decoders}
         values = defaults | {name: self._decode(name, decoders[name]) for name in decoders if name in self}
         for name in _required(body_type):
             if name not in values:

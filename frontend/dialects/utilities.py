@@ -53,7 +53,9 @@ def tokenize(fields: Fields, model: ServedModel) -> Json:
     text = (
         body.prompt
         if body.prompt is not None
-        else model.template.render(fields.take(Conversation), "messages")
+        else model.template.render(
+            model.request_defaults.complete_chat(fields.take(Conversation)), "messages"
+        )
     )
     ids = model.tokenizer.encode(
         text, is_text if body.add_special_tokens is None else body.add_special_tokens

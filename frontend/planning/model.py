@@ -20,6 +20,7 @@ from sameseed.core.watermark import read_keys
 from sameseed.frontend.bias import BiasCombiner
 from sameseed.frontend.body.wire import excerpt
 from sameseed.frontend.chat.template import ChatTemplate
+from sameseed.frontend.planning.defaults import RequestDefaults
 from sameseed.frontend.planning.query import RequestOptions
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class ServedModel:
         self.template = ChatTemplate(self.tokenizer.pretrained, settings)
         self.markers = find_markers(self.template.source, self.vocabulary, settings)
         self.biases = BiasCombiner(self.vocabulary, settings.logit_bias_presets)
+        self.request_defaults = RequestDefaults(settings)
         self._has_key = bool(read_keys(settings))
         self._defaults = _sampling_defaults(checkpoint)
 

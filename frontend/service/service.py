@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import PackedBias
+from sameseed.frontend.bias import normalize
 from sameseed.frontend.body import wire
 from sameseed.frontend.body.fields import Fields
 from sameseed.frontend.dialects.base import Delivery, Dialect, error_body
@@ -21,6 +22,7 @@ from sameseed.frontend.dialects.chat import Chat
 from sameseed.frontend.dialects.completions import Completions
 from sameseed.frontend.dialects.responses import Responses
 from sameseed.frontend.dialects.sglang import SGLang
+from sameseed.frontend.planning.defaults import blaming_the_setting
 from sameseed.frontend.planning.model import ServedModel
 from sameseed.frontend.planning.plan import RequestPlan, make_plan
 from sameseed.frontend.planning.query import Query
@@ -72,6 +74,8 @@ class Service:
         # queue behind each other and not in front of small ones.
         self._threads = ThreadPoolExecutor(16, "sameseed-read")
         self._large_body_threads = ThreadPoolExecutor(2, "sameseed-read-large")
+        if self.settings.request_defaults:
+            self._try_request_defaults()
 
     async def answer(self, url: str, body: bytes) -> BufferedResponse:
         """The response to a POST of `body` to `url`, for batch files. `stream` in the body is dropped."""
@@ -99,7 +103,7 @@ class Service:
         """Run `reader` on a body's fields. Also returns the unknown fields, under `unknown_fields: warn`."""
 
         def read() -> tuple[T, list[str]]:
-            fields = Fields(body, self.settings)
+            fields = Fields(body, self.settings, self.model.request_defaults.by_name)
             return reader(fields, self.model), fields.finish()
 
         return await self.in_thread(len(body), read)
@@ -144,6 +148,14 @@ class Service:
             message = f"{query.prompt_field} and n come to {count} sequences; the limit is {limit}."
             raise RequestError(message, query.prompt_field)
 
+    def _try_request_defaults(self) -> None:
+        """Raise `SetupError` now for a default that this model would refuse in every request."""
+        query = self.model.request_defaults.sample_query()
+        with blaming_the_setting():
+            raw_bias = bytes(query.options.logit_bias)
+            bias = normalize(raw_bias, self.model.vocabulary.size) if raw_bias else None
+            make_plan(query, bias, self.model, new_request_id())
+
     def _plan(self, query: Query, bias: PackedBias | None, request_id: str) -> tuple[RequestPlan, Answer]:
-        plan = make_plan(query, bias, self.model, request_id)
+        plan = make_plan(self.model.request_defaults.complete(query), bias, self.model, request_id)
         return plan, Answer(plan, self.model.vocabulary)

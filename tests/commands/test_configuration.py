@@ -44,6 +44,7 @@ def from_arguments(*arguments):
         ("request_timeout", "null", None),
         ("served_model_name", "a/b", ("a/b",)),
         ("logit_bias_presets", '{"x": {"ban_scripts": ["Han"]}}', {"x": {"ban_scripts": ["Han"]}}),
+        ("request_defaults", '{"max_tokens": 20, "seed": 7}', {"max_tokens": 20, "seed": 7}),
     ],
 )
 def test_a_setting_reads_the_same_from_every_source(tmp_path, monkeypatch, name, text, value):
@@ -121,6 +122,8 @@ def test_a_refusal_never_shows_a_key(tmp_path, content):
     [
         ("SAMESEED_MAXSLOTS", "3", "'SAMESEED_MAXSLOTS' is not a setting. Did you mean SAMESEED_MAX_SLOTS"),
         ("SAMESEED_PORT", "http", r"port must be .*, not 'http' \(from SAMESEED_PORT\)"),
+        ("SAMESEED_REQUEST_DEFAULTS", "{seed: 7}", "must be JSON: .* double quotes at character 2"),
+        ("SAMESEED_REQUEST_DEFAULTS", "[7]", "must be a mapping of names to values"),
         ("SAMESEED_API_KEY", "", "api_key must be"),  # an unset secret must not open the server
     ],
 )

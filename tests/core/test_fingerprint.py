@@ -77,6 +77,8 @@ def another_value(name, folder):
             return str(folder / "other-key")
         case "logit_bias_presets":
             return {"a": {"logit_bias": {5: 1, "6": 2}}}
+        case "request_defaults":
+            return {"seed": 7}
         case "dtype":
             return "bfloat16"
         case "device":

@@ -55,3 +55,8 @@ def test_the_same_settings_have_the_released_digest():
         threads=2,
     )
     assert planning_digest(settings).hex() == "c680eddb5a37f305069951444effb7ae"
+
+
+def test_an_ingress_with_other_request_defaults_has_another_digest():
+    choices = [{}, {"seed": 1}, {"seed": 2}]
+    assert len({planning_digest(make_settings(request_defaults=each)) for each in choices}) == 3
