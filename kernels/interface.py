@@ -25,7 +25,7 @@ from sameseed.kernels.operands import (
     Watermark,
 )
 
-Step = Callable[[], None]
+KernelCalls = Callable[[], None]  # a function that only calls kernels
 
 
 class Kernels(ABC):
@@ -36,13 +36,13 @@ class Kernels(ABC):
         """The type of activations and KV pages. The residual stream and the logits are always float32."""
         return torch.float32
 
-    def run(self, step: Step) -> None:
-        """Do the kernel calls that `step` makes."""
-        step()
+    def run(self, calls: KernelCalls) -> None:
+        """Run `calls` once. A kernel set may gather them into one launch."""
+        calls()
 
-    def capture(self, step: Step) -> Step:
-        """Return a cheaper way to repeat `step` on the same tensors. Capturing may itself run it."""
-        return step
+    def capture(self, calls: KernelCalls) -> KernelCalls:
+        """Return a cheaper way to repeat `calls` on the same tensors. Capturing may itself run it."""
+        return calls
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """Lay out an [outputs, inputs] weight on the device, in its own type."""

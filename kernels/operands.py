@@ -25,6 +25,10 @@ LOGIT_LIMIT = 1e30
 Activation = Literal["silu", "gelu_tanh"]
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 @dataclass(frozen=True)
 class Matrix:
     """A linear layer or an embedding table, as `Kernels.pack` laid it out."""

@@ -9,11 +9,9 @@ from sameseed.kernels.operands import Watermark
 from sameseed.workers.model.decoder import Decoder
 from sameseed.workers.rules import Rules
 from sameseed.workers.running.runner import Runner
-from sameseed.workers.scheduling.pages import Pages
 from sameseed.workers.scheduling.scheduler import Scheduler
 from sameseed.workers.scheduling.sequence import Sequence
 from sameseed.workers.scheduling.sizes import Sizes
-from sameseed.workers.scheduling.slots import Slots
 
 
 class Engine:
@@ -29,9 +27,8 @@ class Engine:
     ) -> None:
         self.decoder, self.vocabulary, self.sizes, self.watermark = decoder, vocabulary, sizes, watermark
         self.fingerprint = fingerprint
-        slots = Slots(sizes.slots, sizes.context, vocabulary.size, decoder.kernels.device)
-        self.scheduler = Scheduler(sizes, slots, Pages(sizes.pages, sizes.prefix_cache))
-        self.runner = Runner(decoder, sizes, slots.tables, watermark)
+        self.scheduler = Scheduler(sizes)
+        self.runner = Runner(decoder, sizes, vocabulary.size, watermark)
         self._in_step = False
 
     @property
@@ -45,7 +42,7 @@ class Engine:
     def prepare(self, request: Request) -> Sequence:
         """All of a request's set-up that may be slow or fail."""
         self._check_bounds(request)
-        return Sequence(request, Rules(request, self.vocabulary))
+        return Sequence(request, Rules(request, self.vocabulary, drafting=self.sizes.speculate > 0))
 
     def submit(self, sequence: Sequence) -> None:
         self.scheduler.submit(sequence)
@@ -54,11 +51,18 @@ class Engine:
         self.scheduler.cancel(request_id)
 
     def step(self) -> list[Output]:
+        """With `sizes.overlap`, the outputs are those of the step before, and this one is left running."""
         if self._in_step:  # the prefix cache may now name pages that were never computed
             raise RuntimeError("an earlier step failed half-way, so this engine cannot be trusted")
         self._in_step = True
-        plan = self.scheduler.schedule()
-        outputs = self.scheduler.commit(plan, self.runner(plan.works))
+        scheduler, runner = self.scheduler, self.runner
+        runner.forward(scheduler.plan_forward())
+        if self.sizes.overlap:
+            outputs = scheduler.commit(runner.results())
+            runner.sample(scheduler.plan_sampler())
+        else:
+            runner.sample(scheduler.plan_sampler())
+            outputs = scheduler.commit(runner.results())
         self._in_step = False
         return outputs
 

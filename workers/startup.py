@@ -28,11 +28,11 @@ _WHOLE_HISTORY = 2**31 - 1
 
 @contextmanager
 def _torch_defaults() -> Iterator[None]:
-    """A program that embeds the engine may have changed them."""
+    """Undo the global settings that a program which embeds the engine may have changed."""
     theirs = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:
-        with torch.device("cpu"):
+        with torch.device("cpu"), torch.inference_mode(False):  # its tensors would be read-only elsewhere
             yield
     finally:
         torch.set_default_dtype(theirs)
@@ -121,7 +121,12 @@ def load_model(settings: Settings, checkpoint: Checkpoint, kernels: Kernels, con
     spec, weights = spec_of(checkpoint), WeightFiles(checkpoint.weight_files())
     if 0 < spec.learned_positions < context:
         raise SetupError(f"the model has {spec.learned_positions} positions: set max_model_len to no more")
-    dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    dtype = weights.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    if (
+        checkpoint.config["model_type"].startswith("gemma")
+        and kernels.activation_dtype(dtype) == torch.float16
+    ):
+        raise SetupError("Gemma's activations overflow float16: set dtype to bfloat16")
     try:
         decoder = load_decoder(spec, weights, kernels, context, dtype)
     except torch.OutOfMemoryError as error:

@@ -15,7 +15,7 @@ from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.messages import Request, Sampling
 from sameseed.core.settings import Settings
 from sameseed.frontend.bias import normalize
-from sameseed.kernels.interface import Kernels, Step
+from sameseed.kernels.interface import KernelCalls, Kernels
 from sameseed.kernels.operands import Watermark
 from sameseed.workers.engine import Engine
 from sameseed.workers.startup import load_engine
@@ -123,23 +123,25 @@ def overhead(engine: Engine, rounds: int) -> dict[str, Figures]:
                 timed.prepare(Request(id=str(n), prompt=(n,), seed=n, max_tokens=8, ignore_eos=True))
             )
         timed.step()
-        outside = statistics.median(seconds(timed.step) - clock.latest for _ in range(5))
+        outside = statistics.median(seconds(timed.step) - sum(clock.latest[-2:]) for _ in range(5))
         return {"a step, µs": outside * 1e6, "a sequence, µs": outside * 1e6 / sequences}
 
     return alternate({f"{count} sequences": partial(run, count) for count in (16, 48, 160)}, rounds)
 
 
 class _KernelClock:
+    """Times each replay. A step has two: the forward pass and the sampler."""
+
     def __init__(self, kernels: Kernels) -> None:
-        self._kernels, self.latest = kernels, 0.0
+        self._kernels, self.latest = kernels, list[float]()
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._kernels, name)
 
-    def capture(self, step: Step) -> Step:
+    def capture(self, step: KernelCalls) -> KernelCalls:
         replay = self._kernels.capture(step)
 
         def timed() -> None:
-            self.latest = seconds(replay)
+            self.latest.append(seconds(replay))
 
         return timed

@@ -9,13 +9,14 @@ import torch
 from numba import float32
 
 from benchmarks.rounds import Figures, alternate, seconds
+from harness.synthetic import batch_for
 from sameseed.kernels.cpu.arena import Arena
 from sameseed.kernels.cpu.jit.launch import Floats, FloatTable, compiled
 from sameseed.kernels.cpu.jit.memory import load, prefetch, store
 from sameseed.kernels.cpu.jit.team import Launch, Program, Team
 from sameseed.kernels.cpu.jit.vectors import LANES, fma, full
-from sameseed.kernels.interface import Step
-from sameseed.kernels.operands import PAGE_TOKENS, Batch, KVCache
+from sameseed.kernels.interface import KernelCalls
+from sameseed.kernels.operands import KVCache
 from sameseed.workers import machine
 from sameseed.workers.model.decoder import Decoder, Layer
 
@@ -24,7 +25,7 @@ _SPINS = 100_000
 
 @dataclass(frozen=True)
 class Case:
-    step: Step
+    step: KernelCalls
     flops: float = 0
     bytes: float = 0
 
@@ -74,7 +75,7 @@ def _multiply(_: Probe, first: int, last: int, scratch: Floats) -> None:
 def _limits() -> dict[str, Case]:
     team, memory = Team(machine.cores()), Arena().empty(256, 1 << 18, dtype=torch.float32).fill_(1)
 
-    def step(kernel: Any) -> Step:
+    def step(kernel: Any) -> KernelCalls:
         launch = Launch(compiled(kernel, torch.float32), Probe(memory), len(memory), grain=1, scratch=LANES)
         return partial(team.run, Program([launch]))
 
@@ -85,8 +86,7 @@ def _limits() -> dict[str, Case]:
 
 
 def _matmuls(decoder: Decoder, rows: int) -> Case:
-    matrices = [matrix for layer in decoder.layers for matrix in (layer.qkv, layer.out, layer.up, layer.down)]
-    matrices.append(decoder.head)
+    matrices = [*decoder.layer_matrices, decoder.head]
     inputs = {matrix.inputs: torch.randn(rows, matrix.inputs) for matrix in matrices}
     outputs = {matrix.outputs: torch.empty(rows, matrix.outputs) for matrix in matrices}
 
@@ -98,7 +98,7 @@ def _matmuls(decoder: Decoder, rows: int) -> Case:
     return Case(decoder.kernels.capture(step), 2 * rows * weights, weights * decoder.dtype.itemsize)
 
 
-def _each_layer(decoder: Decoder, pages: int, call: Callable[[Layer, KVCache], None]) -> Step:
+def _each_layer(decoder: Decoder, pages: int, call: Callable[[Layer, KVCache], None]) -> KernelCalls:
     caches = decoder.new_caches(pages)
     for cache in caches:
         cache.keys.normal_()
@@ -111,42 +111,36 @@ def _each_layer(decoder: Decoder, pages: int, call: Callable[[Layer, KVCache], N
     return decoder.kernels.capture(step)
 
 
-def _batch(sequences: int, queries: int, keys: int) -> Batch:
-    numbers, pages = partial(torch.arange, dtype=torch.int32), keys // PAGE_TOKENS
-    positions = numbers(keys - queries, keys).repeat(sequences)
-    table = torch.randperm(sequences * pages, dtype=torch.int32)
-    return Batch(
-        positions, positions, positions, numbers(sequences + 1) * queries, numbers(sequences) * pages, table
-    )
-
-
 def _attention(decoder: Decoder, sequences: int, queries: int, keys: int) -> Case:
-    spec, batch, a = (
-        decoder.spec,
-        _batch(sequences, queries, keys),
-        decoder.new_activations(sequences * queries),
-    )
-    a.qkv.normal_()
+    spec, batch = decoder.spec, batch_for(sequences, keys, queries, 1, decoder.kernels.device)
+    a = decoder.new_activations(sequences * queries)
+    qkv, attended = a.buffers[decoder.layers[0].mixer.buffer_widths]
+    qkv.normal_()
     step = _each_layer(
         decoder,
         len(batch.pages),
-        lambda layer, cache: decoder.kernels.attend(a.qkv, layer.attention, batch, cache, a.attended),
+        lambda layer, cache: decoder.kernels.attend(qkv, layer.mixer.attention, batch, cache, attended),
     )
     pairs, size = int((batch.positions + 1).sum()), len(spec.layers) * spec.head_size
     return Case(step, 4 * pairs * spec.heads * size, 8 * sequences * keys * spec.kv_heads * size)
 
 
 def _row_kernels(decoder: Decoder, rows: int) -> dict[str, Case]:
-    k, a, batch = decoder.kernels, decoder.new_activations(rows), _batch(1, rows, rows)
+    k, a = decoder.kernels, decoder.new_activations(rows)
+    batch = batch_for(1, rows, rows, 1, k.device)
+    (qkv, _), (up, activated) = (a.buffers[block.buffer_widths] for block in decoder.layers[0])
     calls = {
-        "norm": (lambda layer, _: k.norm(a.stream, layer.mlp_norm, a.normed, a.update), 4 * a.stream.nbytes),
+        "norm": (
+            lambda layer, _: k.norm(a.stream, layer.mixer.norm, a.normed, a.update),
+            4 * a.stream.nbytes,
+        ),
         "RoPE": (
-            lambda layer, cache: k.rotate_and_store(a.qkv, layer.attention, batch, cache),
-            2 * a.qkv.nbytes,
+            lambda layer, cache: k.rotate_and_store(qkv, layer.mixer.attention, batch, cache),
+            2 * qkv.nbytes,
         ),
         "activation": (
-            lambda *_: k.activate(a.up, decoder.spec.activation, a.activated),
-            a.up.nbytes + a.activated.nbytes,
+            lambda *_: k.activate(up, decoder.spec.activation, activated),
+            up.nbytes + activated.nbytes,
         ),
     }
     return {

@@ -2,21 +2,20 @@
 
 import json
 import random
+from functools import partial
 
 import torch
 import transformers
 
 from benchmarks.rounds import Figures, alternate, seconds
 from benchmarks.workloads import PENALTIES
-from sameseed.core.messages import Request, Sampling
-from sameseed.core.tokens.vocabulary import Vocabulary
+from sameseed.core.messages import Sampling
 from sameseed.frontend.bias import normalize
 from sameseed.kernels.cpu import NumbaKernels
-from sameseed.kernels.operands import NONE, TOP_LOGPROBS, Rows, Samples
+from sameseed.kernels.operands import NONE, TOP_LOGPROBS, Rows, Samples, SlotTables
 from sameseed.workers import machine
-from sameseed.workers.rules import Rules
-from sameseed.workers.scheduling.sequence import Sequence
-from sameseed.workers.scheduling.slots import Slots
+from sameseed.workers.running.slot_tables import new_tables, set_up_slot
+from sameseed.workers.steps import SlotSetup
 
 ROWS, VOCABULARY, BANS, HALF_HISTORY = 32, 151_936, 65_929, 128
 
@@ -27,7 +26,7 @@ def compare(rounds: int) -> dict[str, Figures]:
     banned = pick.sample(range(VOCABULARY), BANS)
     histories = [tuple(pick.choices(range(VOCABULARY), k=2 * HALF_HISTORY)) for _ in range(ROWS)]
 
-    kernels, slots = NumbaKernels(machine.cores()), _slots(histories, banned)
+    kernels, tables = NumbaKernels(machine.cores()), _tables(histories, banned)
     numbers, absent = torch.arange(ROWS, dtype=torch.int32), torch.full((ROWS,), NONE, dtype=torch.int32)
     rows = Rows(numbers, numbers, numbers * 0 + HALF_HISTORY, absent[:, None], absent, absent, absent, absent)
     top = torch.zeros(ROWS, TOP_LOGPROBS)
@@ -44,7 +43,7 @@ def compare(rounds: int) -> dict[str, Figures]:
         ]
     )
     actions = {
-        "sameseed": lambda: kernels.sample(logits, rows, slots.tables, None, out),
+        "sameseed": lambda: kernels.sample(logits, rows, tables, None, out),
         "transformers": lambda: processors(ids, logits).softmax(dim=-1).multinomial(1),
     }
     # Each is timed on its second call, when the other's threads have gone to sleep.
@@ -54,14 +53,13 @@ def compare(rounds: int) -> dict[str, Figures]:
     return alternate(contenders, rounds)
 
 
-def _slots(histories: list[tuple[int, ...]], banned: list[int]) -> Slots:
-    slots = Slots(ROWS, 2 * HALF_HISTORY, VOCABULARY, torch.device("cpu"))
+def _tables(histories: list[tuple[int, ...]], banned: list[int]) -> SlotTables:
+    tables = new_tables(ROWS, 2 * HALF_HISTORY, VOCABULARY, torch.device("cpu"))
     bias = normalize(json.dumps(dict.fromkeys(banned, -100)).encode(), VOCABULARY)
-    sampling, vocabulary = Sampling(temperature=0.8, top_p=0.95, **PENALTIES), Vocabulary([b"a"] * VOCABULARY)
-    for seed, history in enumerate(histories):
-        prompt, reply = history[:HALF_HISTORY], history[HALF_HISTORY:]
-        request = Request(
-            id="", prompt=prompt, reply=reply, seed=seed, max_tokens=999, sampling=sampling, bias=bias
-        )
-        slots.admit(Sequence(request, Rules(request, vocabulary)))
-    return slots
+    setup = partial(
+        SlotSetup, sampling=Sampling(temperature=0.8, top_p=0.95, **PENALTIES), bias_row=0, bias=bias
+    )
+    for slot, history in enumerate(histories):
+        prompt, reply = history[:HALF_HISTORY], list(history[HALF_HISTORY:])
+        set_up_slot(tables, setup(slot=slot, prompt=prompt, reply=reply, seed=slot))
+    return tables

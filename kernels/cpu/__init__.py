@@ -20,7 +20,7 @@ from sameseed.kernels.cpu.jit.vectors import LANES
 from sameseed.kernels.cpu.sampler import sampler
 from sameseed.kernels.cpu.sampler.noise import WatermarkFields
 from sameseed.kernels.cpu.tiles import TILE_ROWS
-from sameseed.kernels.interface import Kernels, Step
+from sameseed.kernels.interface import KernelCalls, Kernels
 from sameseed.kernels.operands import (
     PAGE_TOKENS,
     Activation,
@@ -50,13 +50,13 @@ class NumbaKernels(Kernels):
         self._arena = Arena()
         self._recording: list[Launch] | None = None
 
-    def run(self, step: Step) -> None:
-        self.capture(step)()
+    def run(self, calls: KernelCalls) -> None:
+        self.capture(calls)()
 
-    def capture(self, step: Step) -> Step:
+    def capture(self, calls: KernelCalls) -> KernelCalls:
         self._recording = []
         try:
-            step()
+            calls()
             return partial(self._team.run, Program(self._recording))
         finally:
             self._recording = None

@@ -11,7 +11,7 @@ from sameseed.kernels.gpu.graphs import Graphs
 from sameseed.kernels.gpu.launch import Card
 from sameseed.kernels.gpu.matmul import Matmul
 from sameseed.kernels.gpu.norm import normalize
-from sameseed.kernels.interface import Kernels, Step
+from sameseed.kernels.interface import KernelCalls, Kernels
 from sameseed.kernels.operands import (
     PAGE_TOKENS,
     Activation,
@@ -32,8 +32,8 @@ ARITHMETIC_VERSION = 1  # raise it with any change that could move a bit of a re
 
 class TritonKernels(Kernels):
     def __init__(self, device: str, card: Card | None = None) -> None:
-        """`device` is "cuda" for the process's first GPU. `card` describes an absent one, to compile for."""
-        self.device = torch.device(device)
+        """`device` is "cuda" for the current GPU. `card` describes an absent one, to compile for."""
+        self.device = torch.device(f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device)
         self.card = card or card_at(self.device)
         self.arithmetic = f"gpu-{ARITHMETIC_VERSION} triton-{triton.__version__} {self.card.architecture}"
         self._matmul = Matmul(self.card)
@@ -42,8 +42,8 @@ class TritonKernels(Kernels):
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights
 
-    def capture(self, step: Step) -> Step:
-        return self._graphs.capture(step) if self.device.type == "cuda" else step
+    def capture(self, calls: KernelCalls) -> KernelCalls:
+        return self._graphs.capture(calls) if self.device.type == "cuda" else calls
 
     def kv_cache(self, pages: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVCache:
         """One head's share of a page is contiguous, since a program reads one head."""
@@ -90,7 +90,9 @@ def card_at(device: torch.device) -> Card:
 
         prepare_interpreter()
         return INTERPRETER
-    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        name = torch.cuda.get_device_name(device)
+    name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+    if capability >= (10, 0) and triton.__version__.startswith("3.6."):  # it omits an async-proxy fence there
+        raise ValueError(f"Triton {triton.__version__} miscompiles for a {name}: install Triton 3.7 or later")
+    if torch.version.hip or capability < (8, 0):
         raise ValueError(f"the triton kernels need an NVIDIA card from Ampere on, and this is a {name}")
     return Card.current()

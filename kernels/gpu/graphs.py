@@ -12,13 +12,13 @@ from weakref import WeakSet
 
 import torch
 
-from sameseed.kernels.interface import Step
+from sameseed.kernels.interface import KernelCalls
 
 
 @dataclass(frozen=True, eq=False)
 class Replay:
     graph: torch.cuda.CUDAGraph
-    step: Step  # keeps alive the tensors whose addresses the graph holds
+    calls: KernelCalls  # keeps alive the tensors whose addresses the graph holds
 
     def __call__(self) -> None:
         self.graph.replay()
@@ -28,16 +28,16 @@ class Graphs:
     def __init__(self) -> None:
         self._alive: WeakSet[Replay] = WeakSet()
 
-    def capture(self, step: Step) -> Replay:
-        step()  # a kernel cannot be compiled or loaded during a capture
+    def capture(self, calls: KernelCalls) -> Replay:
+        calls()  # a kernel cannot be compiled or loaded during a capture
         sibling = next(iter(self._alive), None)  # a pool dies with its last graph, so no handle is kept
-        replay = Replay(torch.cuda.CUDAGraph(), step)
+        replay = Replay(torch.cuda.CUDAGraph(), calls)
         pool = sibling.graph.pool() if sibling else None
         with (
             _collector_paused(),
             torch.cuda.graph(replay.graph, pool=pool, capture_error_mode="thread_local"),
         ):
-            step()
+            calls()
         self._alive.add(replay)
         return replay
 

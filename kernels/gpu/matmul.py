@@ -34,11 +34,10 @@ FEWEST_STAGES = 3
 class Matmul:
     def __init__(self, card: Card) -> None:
         self._card = card
-        self._tensor_core_tiles = fitted(TENSOR_CORE_TILES, card)
         self._compiled: set[tuple[object, ...]] = set()
 
     def __call__(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
-        tiles = FLOAT32_TILES if x.dtype == torch.float32 else self._tensor_core_tiles
+        tiles = tiles_for(self._card, x.dtype)
         use = (weight.data.shape, weight.bias is None, x.dtype, x.stride(0), out.dtype, out.stride(0))
         if use not in self._compiled:
             # The first step, whatever its size, compiles and loads the tiles of all later ones.
@@ -46,14 +45,15 @@ class Matmul:
                 launch(x, weight, out, tile, programs=0)
             self._compiled.add(use)
         tile = choose(tiles, len(x), weight.outputs, self._card)
-        launch(x, weight, out, tile, tile.programs(len(x), weight.outputs))
+        launch(x, weight, out, tile)
 
 
-def fitted(tiles: tuple[Tile, ...], card: Card) -> tuple[Tile, ...]:
+def tiles_for(card: Card, dtype: torch.dtype) -> tuple[Tile, ...]:
     def shortened(tile: Tile) -> Tile:
         room = card.shared_memory // ((tile.rows + tile.outputs) * K_TILE_BYTES)
         return Tile(tile.rows, tile.outputs, tile.warps, min(tile.stages, room))
 
+    tiles = FLOAT32_TILES if dtype == torch.float32 else TENSOR_CORE_TILES
     return tuple(tile for tile in map(shortened, tiles) if tile.stages >= FEWEST_STAGES)
 
 
@@ -68,7 +68,8 @@ def choose(tiles: tuple[Tile, ...], rows: int, outputs: int, card: Card) -> Tile
     return smallest
 
 
-def launch(x: Tensor, weight: Matrix, out: Tensor, tile: Tile, programs: int) -> None:
+def launch(x: Tensor, weight: Matrix, out: Tensor, tile: Tile, programs: int | None = None) -> None:
+    programs = tile.programs(len(x), weight.outputs) if programs is None else programs
     k_tile = K_TILE_BYTES // x.element_size()
     multiply[(programs,)](
         x, weight.data, weight.bias, out, len(x), weight.inputs, weight.outputs, x.stride(0), out.stride(0),

@@ -52,21 +52,18 @@ def answer(output):
 
 def record_logits(engine):
     """Returns logits[request id][position in the sequence], filled in as the engine steps."""
-    logits, runner = defaultdict(dict), engine.runner
+    logits, scheduler = defaultdict(dict), engine.scheduler
+    commit = scheduler.commit
 
-    def run(works):
-        results, row = runner(works), 0
-        for work in works:
+    def record_and_commit(results):
+        for sequence, work in scheduler._in_sampler.items():
             # A row after a rejected draft is overwritten when its position really comes.
-            for position in [
-                *work.scored,
-                *range(work.positions.stop - 1, 1 << 30)[: len(work.restrictions)],
-            ]:
-                logits[work.sequence.request.id][position] = runner.logits[row].clone()
-                row += 1
-        return results
+            sampled = range(work.positions.stop - 1, 1 << 30)[: len(work.restrictions)]
+            for row, position in enumerate([*work.scored, *sampled], start=work.first_row):
+                logits[sequence.request.id][position] = engine.runner.logits[row].clone()
+        return commit(results)
 
-    engine.runner = run
+    scheduler.commit = record_and_commit
     return logits
 
 

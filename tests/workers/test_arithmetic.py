@@ -1,13 +1,11 @@
 """Pins the CPU kernels' bits to their name, so that a change cannot keep the old `system_fingerprint`."""
 
 import hashlib
-import math
 
 import msgspec
-import numpy as np
 import pytest
-import torch
 
+from harness.pinned import HashedWeights
 from sameseed.core.fingerprint import RULES_VERSION
 from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.kernels.cpu import NumbaKernels
@@ -31,19 +29,6 @@ STYLES = {
     },
     "gpt2": {"layers": (LayerSpec(),) * 2, "learned_positions": 400, "activation": "gelu_tanh"},
 }
-
-
-class HashedWeights:
-    """The same on every machine and under every version of torch."""
-
-    dtype = torch.float32
-
-    def take(self, name, *shape):
-        noise = np.frombuffer(hashlib.shake_128(name.encode()).digest(math.prod(shape)), np.int8)
-        return torch.from_numpy(noise / np.float32(256 if len(shape) == 2 else 64)).view(shape)
-
-    def holds(self, name):
-        return False
 
 
 @pytest.mark.parametrize("style", STYLES)

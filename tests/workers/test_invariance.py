@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from harness.checkpoints import tiny_checkpoint
+from harness.traffic import run_traffic
 from sameseed.core.messages import Reasoning
 from sameseed.frontend.grammar.grammar import from_regex
 from sameseed.kernels.cpu import NumbaKernels
-from sameseed.kernels.operands import Watermark
+from sameseed.kernels.operands import Watermark, pages_for
 from sameseed.workers.engine import Engine
 from sameseed.workers.running.sizing import buckets
-from sameseed.workers.scheduling.pages import pages_for
 from tests.support.engines import answer, assert_nothing_held, bias, load, record_logits, request, resized
 
 CONTEXT = 352  # past the first block of keys
@@ -55,41 +55,23 @@ def random_request(pick, name, engine, stems):
     return request(prompt, name, seed=pick.getrandbits(64), max_tokens=max_tokens, **settings)
 
 
-def random_engine(pick, solo, requests):
+def random_engine(pick, solo, requests, crowded):
     longest = max(len(each.prompt) + each.max_tokens for each in requests)
     sizes = replace(
         solo.sizes,
         slots=pick.choice([1, 3, 8, 16]),
         step_tokens=pick.choice([3, 16, 50, 1024]),
-        pages=pages_for(longest) + pick.choice([0, 2, 5, 200]),
+        pages=pages_for(longest) + pick.choice([0, 0, 1, 2, 5, 200]),
         prefix_cache=pick.random() < 0.8,
-        speculate=pick.choice([0, 2, 5]),
+        speculate=pick.choice([0, 0, 2, 5]),
         cheap_tokens=pick.choice([8, 128]),
     )
-    sizes = replace(sizes, graphs=pick.choice([(), buckets(sizes.rows), buckets(sizes.rows, 1)]))
+    graphs = pick.choice([(), buckets(sizes.rows), buckets(sizes.step_tokens), solo.sizes.graphs])
+    sizes = replace(sizes, graphs=graphs, overlap=not sizes.speculate and pick.random() < 0.7)
+    if crowded:  # chance alone seldom preempts a sequence whose step is in flight
+        sizes = replace(sizes, slots=16, pages=pages_for(longest), step_tokens=50, speculate=0, overlap=True)
     decoder = replace(solo.decoder, kernels=NumbaKernels(threads=pick.choice([1, 2, 5])))
     return Engine(decoder, solo.vocabulary, sizes, solo.watermark)
-
-
-def run_traffic(pick, engine, requests):
-    """Requests arrive at random steps, and some are cancelled."""
-    arriving, live, outputs = list(requests), set(), {}
-    while arriving or not engine.idle:
-        while arriving and pick.random() < 0.4:
-            live.add(arriving[-1].id)
-            engine.submit(engine.prepare(arriving.pop()))
-        if live and pick.random() < 0.02:
-            leaving = pick.choice(sorted(live))
-            live.remove(leaving)
-            engine.cancel(leaving)
-        for output in engine.step():
-            assert output.id in live
-            if outputs.setdefault(output.id, output) is not output:
-                outputs[output.id].extend(output)
-            if output.last:
-                live.remove(output.id)
-    assert not live
-    return outputs
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
@@ -104,7 +86,7 @@ def test_every_reply_and_its_logits_equal_the_solo_run(tmp_path, family):
             pick.choices(range(solo.vocabulary.size), k=length) for length in (20, 40, pick.choice([40, 300]))
         ]
         requests = [random_request(pick, str(index), solo, stems) for index in range(16)]
-        engine = random_engine(pick, solo, requests)
+        engine = random_engine(pick, solo, requests, crowded=seed % 3 == 2)
         solo_logits, logits = record_logits(solo), record_logits(engine)
 
         outputs = run_traffic(pick, engine, requests)
@@ -128,6 +110,7 @@ def test_every_reply_and_its_logits_equal_the_solo_run(tmp_path, family):
                 ),
             )
         seen.update(preemptions=engine.stats().preemptions, cached=engine.stats().cached_tokens)
+        seen.update(preempted_in_overlap=engine.sizes.overlap * engine.stats().preemptions)
     assert min(seen.values()) >= 3, seen
 
 

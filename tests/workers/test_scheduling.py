@@ -124,7 +124,7 @@ def test_nan_does_not_spoil_the_shared_page_before_it(engine):
 
 def test_an_engine_whose_step_failed_gives_no_more_answers(engine):
     runner, engine.runner = engine.runner, None
-    with pytest.raises(TypeError):
+    with pytest.raises(AttributeError):
         engine.complete([request(PROMPT)])
     engine.runner = runner
     with pytest.raises(RuntimeError, match="earlier step failed"):

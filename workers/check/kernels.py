@@ -13,7 +13,7 @@ from sameseed.workers.check.attention import AttentionTrial, WindowTrial
 from sameseed.workers.check.finding import Finding
 from sameseed.workers.check.layers import ActivateTrial, EmbedTrial, MatmulTrial, NormTrial, SoftCapTrial
 from sameseed.workers.check.sampling import CommitTrial, SamplerTrial, WatermarkTrial
-from sameseed.workers.check.trial import Shape, Trial
+from sameseed.workers.check.trial import Trial, TrialShape
 
 TRIALS: tuple[type[Trial], ...] = (
     EmbedTrial,
@@ -35,7 +35,7 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 def compare_kernels(
     kernels: Kernels,
     weights: torch.dtype,
-    shape: Shape,
+    shape: TrialShape,
     *,
     seed: int = 0,
     batches: int = 4,

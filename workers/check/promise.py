@@ -11,11 +11,10 @@ from msgspec import structs
 from sameseed.core.messages import Output, Request, Sampling
 from sameseed.core.tokens.packing import pack_bias
 from sameseed.core.tokens.vocabulary import Vocabulary
-from sameseed.kernels.operands import PAGE_TOKENS, Watermark
+from sameseed.kernels.operands import PAGE_TOKENS, Watermark, pages_for
 from sameseed.workers.check.finding import Finding
 from sameseed.workers.engine import Engine
 from sameseed.workers.model.decoder import Decoder
-from sameseed.workers.scheduling.pages import pages_for
 from sameseed.workers.scheduling.sizes import Sizes
 
 FEWEST_PROMPT_TOKENS = 2 * PAGE_TOKENS  # with fewer, nothing would be cached or preempted
@@ -57,6 +56,7 @@ class Promise:
         yield self.preempted()
         yield self.continued()
         yield self.from_graphs()
+        yield self.overlapped()
         yield self.with_speculation()
 
     def alone(self) -> Finding:
@@ -100,8 +100,12 @@ class Promise:
         return self._compare("when cut and continued", outputs)
 
     def from_graphs(self) -> Finding:
-        engine = self._engine(graphs=(len(self._requests) + 1,))
+        engine = self._engine(graphs=(len(self._requests) + 1, self._sizes.step_tokens))
         return self._compare("from padded graphs", engine.complete(self._requests))
+
+    def overlapped(self) -> Finding:
+        engine = self._engine(overlap=True, step_tokens=self._sizes.context // 2, graphs=(2, 8))
+        return self._compare("with overlapped steps", engine.complete(self._requests))
 
     def with_speculation(self) -> Finding:
         engine = self._engine(speculate=3, cheap_tokens=16, graphs=(4, 16))

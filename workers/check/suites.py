@@ -9,7 +9,7 @@ from sameseed.kernels.operands import Watermark
 from sameseed.workers.check.finding import Finding
 from sameseed.workers.check.kernels import compare_kernels
 from sameseed.workers.check.promise import FEWEST_PROMPT_TOKENS, Promise, mixed_requests
-from sameseed.workers.check.trial import Shape
+from sameseed.workers.check.trial import TrialShape
 from sameseed.workers.model.decoder import Decoder
 
 GPU_PROMPT = 600  # reaches the largest tiles, and more than one part of the attention
@@ -44,16 +44,16 @@ def check_briefly(
         promise = Promise(decoder, vocabulary, watermark, requests)
         yield from (promise.alone(), promise.from_graphs())
         if on_gpu:
-            yield promise.chunked()
+            yield promise.overlapped()
 
     for finding in chain(compare_kernels(decoder.kernels, decoder.dtype, shape, batches=1), replies()):
         if not finding.holds:
             raise SetupError(f"the start-up check failed: {finding}. `sameseed check` gives the whole report")
 
 
-def shape_of(decoder: Decoder, *, rows: int, context: int, vocabulary: int) -> Shape:
+def shape_of(decoder: Decoder, *, rows: int, context: int, vocabulary: int) -> TrialShape:
     spec = decoder.spec
-    return Shape(
+    return TrialShape(
         rows=rows,
         width=spec.width,
         outputs=spec.qkv_width,

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class TrialShape:
     rows: int  # of the largest batch
     width: int
     outputs: int  # of the matrix product and the activation
@@ -27,7 +27,7 @@ class Shape:
     vocabulary: int
 
     @classmethod
-    def ragged(cls, seed: int, rows: int = 40, context: int = 150) -> "Shape":
+    def ragged(cls, seed: int, rows: int = 40, context: int = 150) -> "TrialShape":
         """A small shape whose sizes are multiples of no tile."""
         pick = random.Random(seed)
         kv_heads = pick.randint(1, 3)
@@ -46,7 +46,7 @@ class Shape:
 class Trial(ABC):
     name: str
 
-    def __init__(self, shape: Shape, weights: torch.dtype, activations: torch.dtype, seed: int) -> None:
+    def __init__(self, shape: TrialShape, weights: torch.dtype, activations: torch.dtype, seed: int) -> None:
         self.shape, self.weights, self.activations = shape, weights, activations
         self.rows = shape.rows
         self.precision = activations  # the coarsest type that a result passes through

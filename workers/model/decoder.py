@@ -1,43 +1,20 @@
 """The transformer, as calls of the kernels."""
 
-from dataclasses import dataclass, fields
-from typing import Self
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sameseed.kernels.interface import Kernels
-from sameseed.kernels.operands import Attention, Batch, KVCache, Matrix, Norm
+from sameseed.kernels.operands import Batch, KVCache, Matrix, Norm
+from sameseed.workers.model.blocks.base import Activations, FeedForward, Mixer
 from sameseed.workers.model.spec import ModelSpec
 
 
-@dataclass(frozen=True, kw_only=True)
-class Layer:
-    attention_norm: Norm
-    qkv: Matrix
-    attention: Attention
-    out: Matrix
-    out_norm: Norm | None = None
-    mlp_norm: Norm
-    up: Matrix  # with the gate, if there is one
-    down: Matrix
-    down_norm: Norm | None = None
-
-
-@dataclass(frozen=True)
-class Activations:
-    """Buffers with a row for each token. Every layer and every step reuses them."""
-
-    stream: Tensor  # the residual, in float32
-    normed: Tensor
-    qkv: Tensor
-    attended: Tensor
-    up: Tensor
-    activated: Tensor
-    update: Tensor  # what the latest block adds to the stream. The next norm adds it, saving a pass.
-
-    def first(self, tokens: int) -> Self:
-        return type(self)(*(getattr(self, field.name)[:tokens] for field in fields(self)))
+class Layer(NamedTuple):
+    mixer: Mixer
+    feed_forward: FeedForward
 
 
 @dataclass(frozen=True)
@@ -60,23 +37,19 @@ class Decoder:
         k.embed(batch.tokens, self.embedding, a.stream, self.spec.embedding_scale)
         if self.positions:
             k.embed(batch.positions, self.positions, a.stream, add=True)
-        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            k.norm(a.stream, layer.attention_norm, a.normed, add=a.update if index else None)
-            k.matmul(a.normed, layer.qkv, a.qkv)
-            k.rotate_and_store(a.qkv, layer.attention, batch, cache)
-            if cache_only and layer is self.layers[-1]:
+        for index, ((mixer, feed_forward), cache) in enumerate(zip(self.layers, caches, strict=True)):
+            k.norm(a.stream, mixer.norm, a.normed, add=a.update if index else None)
+            mixer.store(k, a, batch, cache)
+            if cache_only and index == len(self.layers) - 1:
                 return
-            k.attend(a.qkv, layer.attention, batch, cache, a.attended)
-            k.matmul(a.attended, layer.out, a.update)
-            if layer.out_norm:
-                k.norm(a.update, layer.out_norm, a.update)
+            mixer.mix(k, a, batch, cache)
+            if mixer.post_norm:
+                k.norm(a.update, mixer.post_norm, a.update)
 
-            k.norm(a.stream, layer.mlp_norm, a.normed, add=a.update)
-            k.matmul(a.normed, layer.up, a.up)
-            k.activate(a.up, self.spec.activation, a.activated)
-            k.matmul(a.activated, layer.down, a.update)
-            if layer.down_norm:
-                k.norm(a.update, layer.down_norm, a.update)
+            k.norm(a.stream, feed_forward.norm, a.normed, add=a.update)
+            feed_forward.apply(k, a)
+            if feed_forward.post_norm:
+                k.norm(a.update, feed_forward.post_norm, a.update)
 
     def predict(self, sources: Tensor, a: Activations, logits: Tensor) -> None:
         """After `read`, the logits that follow the chosen tokens of the batch."""
@@ -91,31 +64,34 @@ class Decoder:
         return self.kernels.activation_dtype(self.dtype)
 
     @property
+    def layer_matrices(self) -> list[Matrix]:
+        return [matrix for layer in self.layers for block in layer for matrix in block.matrices]
+
+    @property
     def weight_bytes(self) -> int:
-        layers = [matrix for layer in self.layers for matrix in (layer.qkv, layer.out, layer.up, layer.down)]
-        matrices = {
-            id(matrix): matrix for matrix in (self.embedding, self.positions, self.head, *layers) if matrix
-        }
-        return sum(matrix.data.nbytes for matrix in matrices.values())
+        matrices = (self.embedding, self.positions, self.head, *self.layer_matrices)
+        return sum({id(matrix): matrix.data.nbytes for matrix in matrices if matrix}.values())
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return sum(layer.mixer.cache_bytes_per_token(self.activation_dtype) for layer in self.layers)
+
+    @property
+    def activation_bytes_per_token(self) -> int:
+        elements = 2 * self.spec.width + sum(map(sum, self._buffer_widths))
+        return 4 * self.spec.width + elements * self.activation_dtype.itemsize
 
     def new_activations(self, tokens: int) -> Activations:
         def rows(width: int, dtype: torch.dtype = self.activation_dtype) -> Tensor:
             return torch.zeros(tokens, width, dtype=dtype, device=self.kernels.device)
 
-        spec = self.spec
-        return Activations(
-            stream=rows(spec.width, torch.float32),
-            normed=rows(spec.width),
-            qkv=rows(spec.qkv_width),
-            attended=rows(spec.heads * spec.head_size),
-            up=rows(spec.up_width),
-            activated=rows(spec.mlp_width),
-            update=rows(spec.width),
-        )
+        width = self.spec.width
+        buffers = {widths: list(map(rows, widths)) for widths in self._buffer_widths}
+        return Activations(rows(width, torch.float32), rows(width), rows(width), buffers)
 
     def new_caches(self, pages: int) -> list[KVCache]:
-        spec = self.spec
-        return [
-            self.kernels.kv_cache(pages, spec.kv_heads, spec.head_size, self.activation_dtype)
-            for _ in self.layers
-        ]
+        return [layer.mixer.new_cache(self.kernels, pages, self.activation_dtype) for layer in self.layers]
+
+    @property
+    def _buffer_widths(self) -> set[tuple[int, ...]]:
+        return {block.buffer_widths for layer in self.layers for block in layer}

@@ -6,6 +6,8 @@ from torch import Tensor
 from sameseed.kernels.interface import Kernels
 from sameseed.kernels.operands import Attention, Matrix, Norm
 from sameseed.workers import machine
+from sameseed.workers.model.blocks.mlp import Mlp
+from sameseed.workers.model.blocks.self_attention import SelfAttention
 from sameseed.workers.model.decoder import Decoder, Layer
 from sameseed.workers.model.spec import LayerSpec, ModelSpec, Rope
 from sameseed.workers.model.weights import Weights
@@ -17,7 +19,7 @@ def load_decoder(
     """`context` is the number of positions to prepare, and `dtype` overrides that of the matrices."""
     loader = _Loader(spec, weights, kernels, context, dtype or weights.dtype)
     decoder = loader.gpt2() if spec.style == "gpt2" else loader.llama()
-    machine.return_freed_memory()  # joined and converted matrices, which can come to a third of the weights
+    machine.return_freed_memory()  # the temporary copies can come to a third of the weights
     return decoder
 
 
@@ -40,17 +42,21 @@ class _Loader:
         qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
         up = {f"{mlp}.gate_proj": spec.mlp_width, f"{mlp}.up_proj": spec.mlp_width}
         after_attention = self.norm(f"{name}.post_attention_layernorm")
-        return Layer(
-            attention_norm=self.norm(f"{name}.input_layernorm"),
+        mixer = SelfAttention(
+            norm=self.norm(f"{name}.input_layernorm"),
             qkv=self.linear(qkv, spec.width, spec.qkv_bias),
             attention=self.attention(attention, layer),
             out=self.linear({f"{attention}.o_proj": spec.width}, queries, spec.out_bias),
-            out_norm=after_attention if spec.post_norms else None,
-            mlp_norm=self.norm(f"{name}.pre_feedforward_layernorm") if spec.post_norms else after_attention,
-            up=self.linear(up, spec.width, spec.mlp_bias),
-            down=self.linear({f"{mlp}.down_proj": spec.width}, spec.mlp_width, spec.mlp_bias),
-            down_norm=self.norm(f"{name}.post_feedforward_layernorm") if spec.post_norms else None,
+            post_norm=after_attention if spec.post_norms else None,
         )
+        feed_forward = Mlp(
+            norm=self.norm(f"{name}.pre_feedforward_layernorm") if spec.post_norms else after_attention,
+            up=self.linear(up, spec.width, spec.mlp_bias),
+            activation=spec.activation,
+            down=self.linear({f"{mlp}.down_proj": spec.width}, spec.mlp_width, spec.mlp_bias),
+            post_norm=self.norm(f"{name}.post_feedforward_layernorm") if spec.post_norms else None,
+        )
+        return Layer(mixer, feed_forward)
 
     def gpt2(self) -> Decoder:
         embedding, head = self.embedding_and_head("wte")
@@ -62,15 +68,19 @@ class _Loader:
 
     def gpt2_layer(self, name: str, layer: LayerSpec) -> Layer:
         spec = self.spec
-        return Layer(
-            attention_norm=self.norm(f"{name}.ln_1"),
+        mixer = SelfAttention(
+            norm=self.norm(f"{name}.ln_1"),
             qkv=self.transposed(f"{name}.attn.c_attn", spec.qkv_width, spec.width),
             attention=self.attention(f"{name}.attn", layer),
             out=self.transposed(f"{name}.attn.c_proj", spec.width, spec.width),
-            mlp_norm=self.norm(f"{name}.ln_2"),
+        )
+        feed_forward = Mlp(
+            norm=self.norm(f"{name}.ln_2"),
             up=self.transposed(f"{name}.mlp.c_fc", spec.mlp_width, spec.width),
+            activation=spec.activation,
             down=self.transposed(f"{name}.mlp.c_proj", spec.width, spec.mlp_width),
         )
+        return Layer(mixer, feed_forward)
 
     def embedding_and_head(self, name: str) -> tuple[Matrix, Matrix]:
         shape = self.spec.logits, self.spec.width

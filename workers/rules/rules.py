@@ -34,7 +34,7 @@ FREE = Restriction()
 
 
 class Rules:
-    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+    def __init__(self, request: Request, vocabulary: Vocabulary, *, drafting: bool = True) -> None:
         _check_ids(request.reply, vocabulary, "completion_token_ids")
         _check_ids(request.stop_token_ids, vocabulary, "stop_token_ids")
         self._request = request
@@ -45,9 +45,10 @@ class Rules:
         self._bad_words, self._word_state = _bad_words(request, vocabulary), b""
         self._have_text = _tokens_with_text(request, vocabulary) if self._bad_words else {}
         self._guide = _guide(request, vocabulary, shared=False)
-        self._scout = None  # follows the reply too, so that drafts never touch the guide
+        # Drafts are tried on a second matcher, so that they cannot use up the limits of the reply's own.
+        self._draft_guide = None
         with suppress(RequestError):
-            self._scout = _guide(request, vocabulary, shared=True)
+            self._draft_guide = _guide(request, vocabulary, shared=True) if drafting else None
         self._next: Restriction | None = None
         self._plain = not (self._bad_words or self._guide or request.reasoning)
         for token in request.reply:
@@ -67,16 +68,16 @@ class Rules:
             self._word_state = self._bad_words.after(self._word_state, token)
         if self._guide:
             self._guide.push(token, phase, self._cursor)
-        if self._scout:
+        if self._draft_guide:
             try:
-                self._scout.push(token, phase, self._cursor)
+                self._draft_guide.push(token, phase, self._cursor)
             except RequestError:
-                self._scout = None
+                self._draft_guide = None
 
     def restrictions(self, drafts: Sequence[int] = ()) -> list[Restriction]:
         """For the next position, and after each draft up to one that is banned or would finish the reply."""
         found = [self._restriction()]
-        if drafts and found[0].allows(drafts[0]) and (self._scout or not self._guide):
+        if drafts and found[0].allows(drafts[0]) and (self._draft_guide or not self._guide):
             # A draft must not fail the request. If it is really sampled, the error comes again.
             with suppress(RequestError):
                 self._fork()._follow(drafts, found)
@@ -93,8 +94,8 @@ class Rules:
 
     def _fork(self) -> "Rules":
         other = object.__new__(Rules)  # several times faster than copy(self)
-        guide = self._scout and self._scout.fork()
-        other.__dict__.update(self.__dict__, _cursor=copy(self._cursor), _guide=guide, _scout=None)
+        guide = self._draft_guide and self._draft_guide.fork()
+        other.__dict__.update(self.__dict__, _cursor=copy(self._cursor), _guide=guide, _draft_guide=None)
         return other
 
     def _restriction(self) -> Restriction:

@@ -1,161 +1,137 @@
-"""A step's inputs, in one buffer that never moves: one copy takes them to a GPU, and graphs can read them."""
+"""Turns plans into the kernels' operands, in buffers that never move, so that a graph can read them."""
 
 from array import array
 from collections import defaultdict
-from typing import NamedTuple
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sameseed.kernels.operands import NONE, PAGE_TOKENS, Batch, Commits, Rows
-from sameseed.workers.scheduling.pages import pages_for
-from sameseed.workers.scheduling.sequence import Work
+from sameseed.kernels.operands import NONE, PAGE_TOKENS, Batch, Commits, Rows, pages_for
+from sameseed.workers.running.transfers import upload
 from sameseed.workers.scheduling.sizes import Sizes
+from sameseed.workers.steps import Chunk, SamplerPlan
+
+Layout = dict[str, tuple[int, int]]  # each column's length, and the value that pads it
 
 
-class Shape(NamedTuple):
-    """The sizes that kernels are launched with. A plan may be smaller, and is then padded."""
+class _Buffer:
+    """Named columns of integers, followed by a heap for lists of any length. One copy uploads them all."""
 
-    tokens: int
-    sequences: int
-    rows: int
+    def __init__(self, largest: Layout, heap_words: int, device: torch.device) -> None:
+        *starts, self._heap_start = accumulate((length for length, _ in largest.values()), initial=0)
+        self._starts = dict(zip(largest, starts, strict=True))
+        self._host = np.zeros(self._heap_start + heap_words, np.int32)
+        self._device = torch.zeros(len(self._host), dtype=torch.int32, device=device)
+        self.heap = self._device[self._heap_start :]
 
-    @classmethod
-    def of(cls, works: list[Work]) -> "Shape":
-        return cls(sum(work.tokens for work in works), len(works), sum(work.rows for work in works))
+    def column(self, name: str, length: int) -> Tensor:
+        return self._device.narrow(0, self._starts[name], length)
+
+    def columns(self, layout: Layout) -> dict[str, Tensor]:
+        return {name: self.column(name, length) for name, (length, _) in layout.items()}
+
+    def write(self, layout: Layout, columns: defaultdict[str, list[int]], heap: "array[int]") -> None:
+        for name, (length, padding) in layout.items():
+            values, start = columns[name], self._starts[name]
+            self._host[start : start + length] = values + [padding] * (length - len(values))
+        end = self._heap_start + len(heap)
+        self._host[self._heap_start : end] = np.frombuffer(heap, np.int32)
+        upload(self._host[:end], self._device)
 
 
-class Inputs:
-    def __init__(self, sizes: Sizes, vocabulary: int, device: torch.device) -> None:
-        self._depth, self._speculate = max(1, sizes.speculate), sizes.speculate
-        self._starts: dict[str, int] = {}
-        end = 0
-        for name, (length, _) in self._columns(Shape(sizes.step_tokens, sizes.slots, sizes.rows)).items():
-            self._starts[name], end = end, end + length
-        # Page lists and ban masks vary most in size. They come last, so that only the used part is copied.
-        self._heap = end
-        size = end + sizes.slots * pages_for(sizes.context) + sizes.rows * -(-vocabulary // 32)
-        self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
-        self._device = self._host.to(device)
-        self._words = self._host.numpy()
+class ForwardInputs:
+    """`tokens` and `sequences` are the sizes that kernels are launched with. A smaller plan is padded."""
 
-    def _columns(self, shape: Shape) -> dict[str, tuple[int, int]]:
-        """Each column's length, and what pads it."""
-        commits = shape.sequences * (1 + self._speculate)
+    def __init__(self, sizes: Sizes, device: torch.device) -> None:
+        largest = self._layout(sizes.step_tokens, sizes.slots)
+        self._buffer = _Buffer(largest, sizes.slots * pages_for(sizes.context), device)
+
+    @staticmethod
+    def _layout(tokens: int, sequences: int, real_tokens: int = 0) -> Layout:
         return {
-            "tokens": (shape.tokens, 0),
-            "positions": (shape.tokens, 0),
-            "places": (shape.tokens, NONE),
-            "token_starts": (shape.sequences + 1, 0),
-            "page_starts": (shape.sequences, 0),
-            "sources": (shape.rows, NONE),
-            "slots": (shape.rows, NONE),
-            "reply_positions": (shape.rows, 0),
-            "drafts": (shape.rows * self._depth, NONE),
-            "forced": (shape.rows, NONE),
-            "logprobs": (shape.rows, NONE),
-            "ban_starts": (shape.rows, NONE),
-            "commit_slots": (commits, NONE),
-            "commit_indexes": (commits, 0),
-            "commit_tokens": (commits, 0),
+            "tokens": (tokens, 0),
+            "positions": (tokens, 0),
+            "places": (tokens, NONE),
+            "token_starts": (sequences + 1, real_tokens),
+            "page_starts": (sequences, 0),
+            "unknown_tokens": (sequences, 0),
+            "sampled_rows": (sequences, 0),
         }
 
-    def operands(self, shape: Shape) -> tuple[Commits, Batch, Rows]:
-        columns, heap = self._columns(shape), self._device[self._heap :]
+    def batch(self, tokens: int, sequences: int) -> Batch:
+        columns = self._buffer.columns(self._layout(tokens, sequences))
+        del columns["unknown_tokens"], columns["sampled_rows"]
+        return Batch(**columns, pages=self._buffer.heap)
 
-        def views(*names: str) -> list[Tensor]:
-            return [self._device.narrow(0, self._starts[name], columns[name][0]) for name in names]
+    def load(self, chunks: list[Chunk], tokens: int, sequences: int, sampled: Tensor) -> None:
+        """`sampled` holds the last step's tokens, which the host may not have seen yet."""
+        columns: defaultdict[str, list[int]] = defaultdict(list)
+        heap = array("i")
+        for chunk in chunks:
+            first_token, first_page = len(columns["tokens"]), len(heap)
+            positions = range(chunk.start, chunk.start + len(chunk.tokens))
+            heap.frombytes(chunk.pages)
+            columns["token_starts"].append(first_token)
+            columns["page_starts"].append(first_page)
+            columns["tokens"] += chunk.tokens
+            columns["positions"] += positions
+            columns["places"] += [
+                heap[first_page + at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in positions
+            ]
+            if chunk.sampled_row is not None:
+                columns["unknown_tokens"].append(first_token)
+                columns["sampled_rows"].append(chunk.sampled_row)
+        self._buffer.write(self._layout(tokens, sequences, len(columns["tokens"])), columns, heap)
 
-        tokens, positions, places, token_starts, page_starts = views(
-            "tokens", "positions", "places", "token_starts", "page_starts"
-        )
-        sources, slots, reply_positions, drafts = views("sources", "slots", "reply_positions", "drafts")
-        forced, logprobs, ban_starts = views("forced", "logprobs", "ban_starts")
-        drafts = drafts.view(shape.rows, self._depth)
-        return (
-            Commits(*views("commit_slots", "commit_indexes", "commit_tokens")),
-            Batch(tokens, positions, places, token_starts, page_starts, heap),
-            Rows(sources, slots, reply_positions, drafts, forced, logprobs, ban_starts, heap),
-        )
-
-    def load(self, works: list[Work], shape: Shape) -> None:
-        writer = _Writer(self._depth)
-        for work in works:
-            writer.add(work)
-        starts = writer.columns["token_starts"]
-        starts += [len(writer.columns["tokens"])] * (shape.sequences + 1 - len(starts))
-        for name, (length, padding) in self._columns(shape).items():
-            values, start = writer.columns[name], self._starts[name]
-            self._words[start : start + length] = values + [padding] * (length - len(values))
-        end = self._heap + len(writer.heap)
-        self._words[self._heap : end] = np.frombuffer(writer.heap, np.int32)
-        if self._device is not self._host:
-            self._device[:end].copy_(self._host[:end], non_blocking=True)
+        if count := len(columns["sampled_rows"]):
+            unknown, rows = (self._buffer.column(name, count) for name in ("unknown_tokens", "sampled_rows"))
+            # A row that failed holds a negative code. Any token serves for it, since its reply is over.
+            self._buffer.column("tokens", tokens)[unknown] = sampled.index_select(0, rows).clamp_(min=0)
 
 
-class _Writer:
-    """Gathers the columns in plain lists, so that no tensor is touched for each sequence."""
+class SamplerInputs:
+    """`rows` is the size that kernels are launched with. A smaller plan is padded."""
 
-    def __init__(self, depth: int) -> None:
-        self.columns: defaultdict[str, list[int]] = defaultdict(list)
-        self.heap = array("i")
-        self._depth = depth
+    def __init__(self, sizes: Sizes, vocabulary: int, device: torch.device) -> None:
+        self._most_drafts, self._most_commits = max(1, sizes.speculate), 1 + sizes.speculate
+        self._buffer = _Buffer(self._layout(sizes.rows), sizes.rows * -(-vocabulary // 32), device)
 
-    def add(self, work: Work) -> None:
-        self._add_commits(work)
-        self._add_rows(work, len(self.columns["tokens"]) - work.positions.start)
-        self._add_tokens(work)
+    def _layout(self, rows: int) -> Layout:
+        return {
+            "sources": (rows, NONE),
+            "slots": (rows, NONE),
+            "positions": (rows, 0),
+            "drafts": (rows * self._most_drafts, NONE),
+            "forced": (rows, NONE),
+            "logprobs": (rows, NONE),
+            "ban_starts": (rows, NONE),
+            "commit_slots": (rows * self._most_commits, NONE),
+            "commit_indexes": (rows * self._most_commits, 0),
+            "commit_tokens": (rows * self._most_commits, 0),
+        }
 
-    def _add_commits(self, work: Work) -> None:
-        sequence, columns = work.sequence, self.columns
-        indexes = range(sequence.committed, len(sequence.tokens))
-        columns["commit_slots"] += [sequence.slot] * len(indexes)
-        columns["commit_indexes"] += indexes
-        columns["commit_tokens"] += sequence.tokens[indexes.start :]
-        sequence.committed = indexes.stop
+    def operands(self, rows: int) -> tuple[Commits, Rows]:
+        columns = self._buffer.columns(self._layout(rows))
+        columns["drafts"] = columns["drafts"].view(rows, self._most_drafts)
+        commits = Commits(*(columns.pop(f"commit_{name}") for name in ("slots", "indexes", "tokens")))
+        return commits, Rows(**columns, bans=self._buffer.heap)
 
-    def _add_tokens(self, work: Work) -> None:
-        sequence, columns, pages = work.sequence, self.columns, work.sequence.pages
-        positions = range(work.positions.start, work.positions.stop + len(work.drafts))
-        columns["token_starts"].append(len(columns["tokens"]))
-        columns["page_starts"].append(len(self.heap))
-        columns["tokens"] += sequence.tokens[work.positions.start : work.positions.stop]
-        columns["tokens"] += work.drafts
-        columns["positions"] += positions
-        columns["places"] += [pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in positions]
-        self.heap += pages
-
-    def _add_rows(self, work: Work, shift: int) -> None:
-        """`shift` turns a position into an index of the batch."""
-        request, slot, known = work.sequence.request, work.sequence.slot, len(work.sequence.tokens)
-        for at in work.scored:
-            self._add_row(at + shift, slot, 0, [], request.prompt[at + 1], request.prompt_logprobs, NONE)
-        for depth, restriction in enumerate(work.restrictions):
-            ban_start = NONE
-            if restriction.bans is not None:
-                ban_start = len(self.heap)
-                self.heap.frombytes(restriction.bans.tobytes())
-            source, position = known + depth - 1 + shift, known + depth - len(request.prompt)
-            self._add_row(
-                source, slot, position, work.drafts[:depth], restriction.forced, request.logprobs, ban_start
-            )
-
-    def _add_row(
-        self,
-        source: int,
-        slot: int,
-        position: int,
-        drafts: list[int],
-        forced: int | None,
-        logprobs: int | None,
-        ban_start: int,
-    ) -> None:
-        columns = self.columns
-        columns["sources"].append(source)
-        columns["slots"].append(slot)
-        columns["reply_positions"].append(position)
-        columns["drafts"] += drafts + [NONE] * (self._depth - len(drafts))
-        columns["forced"].append(NONE if forced is None else forced)
-        columns["logprobs"].append(NONE if logprobs is None else logprobs)
-        columns["ban_starts"].append(ban_start)
+    def load(self, plan: SamplerPlan, rows: int) -> None:
+        columns: defaultdict[str, list[int]] = defaultdict(list)
+        heap = array("i")
+        for commit in plan.commits:
+            columns["commit_slots"] += [commit.slot] * len(commit.tokens)
+            columns["commit_indexes"] += range(commit.start, commit.start + len(commit.tokens))
+            columns["commit_tokens"] += commit.tokens
+        for row in plan.rows:
+            columns["sources"].append(row.source)
+            columns["slots"].append(row.slot)
+            columns["positions"].append(row.position)
+            columns["drafts"] += row.drafts + [NONE] * (self._most_drafts - len(row.drafts))
+            columns["forced"].append(NONE if row.forced is None else row.forced)
+            columns["logprobs"].append(NONE if row.logprobs is None else row.logprobs)
+            columns["ban_starts"].append(NONE if row.bans is None else len(heap))
+            heap.frombytes(row.bans or b"")
+        self._buffer.write(self._layout(rows), columns, heap)

@@ -1,4 +1,4 @@
-"""Runs a plan on the device: inputs in, the model and the sampler, results out."""
+"""Runs a step's two plans on the device. On a GPU only `results` waits for it."""
 
 from bisect import bisect_left
 from functools import partial
@@ -6,52 +6,76 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from sameseed.kernels.interface import Step
-from sameseed.kernels.operands import TOP_LOGPROBS, Samples, SlotTables, Watermark
+from sameseed.kernels.interface import KernelCalls
+from sameseed.kernels.operands import TOP_LOGPROBS, Samples, Watermark
 from sameseed.workers.model.decoder import Decoder
-from sameseed.workers.running.inputs import Inputs, Shape
-from sameseed.workers.scheduling.outcomes import Results
-from sameseed.workers.scheduling.sequence import Work
+from sameseed.workers.running.inputs import ForwardInputs, SamplerInputs
+from sameseed.workers.running.slot_tables import new_tables, set_up_slot
+from sameseed.workers.running.transfers import Download
 from sameseed.workers.scheduling.sizes import Sizes
+from sameseed.workers.steps import ForwardPlan, Results, SamplerPlan
 
 
 class Runner:
-    """Decoding steps are padded to one of `sizes.graphs` and replayed from a capture. Others run directly."""
+    """Each half of a step is padded to one of `sizes.graphs` and replayed. A larger one runs directly."""
 
-    def __init__(
-        self, decoder: Decoder, sizes: Sizes, tables: SlotTables, watermark: Watermark | None
-    ) -> None:
-        self._decoder, self._sizes, self._tables, self._watermark = decoder, sizes, tables, watermark
+    def __init__(self, decoder: Decoder, sizes: Sizes, vocabulary: int, watermark: Watermark | None) -> None:
+        self._decoder, self._sizes, self._watermark = decoder, sizes, watermark
         self._kernels, device = decoder.kernels, decoder.kernels.device
-        self._inputs = Inputs(sizes, tables.vocabulary, device)
+        self._forward_inputs = ForwardInputs(sizes, device)
+        self._sampler_inputs = SamplerInputs(sizes, vocabulary, device)
+        self._tables = new_tables(sizes.slots, sizes.context, vocabulary, device)
         self._activations = decoder.new_activations(sizes.step_tokens)
         self._caches = decoder.new_caches(sizes.pages)
         self.logits = torch.empty(sizes.rows, decoder.spec.logits, device=device)
 
-        rows = sizes.rows
-        self._host = torch.zeros(
-            4 + 2 * TOP_LOGPROBS, rows, dtype=torch.int32, pin_memory=device.type == "cuda"
-        )
-        self._device = self._host.to(device)
-        self._arrays = [column.numpy() for column in _columns(self._host, rows)]
-        self._graphs: dict[Shape, Step] = {}
+        self._samples = Download(4 + 2 * TOP_LOGPROBS, sizes.rows, device=device)
+        self._host_samples = [field.numpy() for field in _fields(self._samples.host, sizes.rows)]
+        self._sampled_tokens = _fields(self._samples.device, sizes.rows)[0]
+        self._forward_graphs: dict[int, KernelCalls] = {}  # by tokens
+        self._sampler_graphs: dict[int, KernelCalls] = {}  # by rows
 
-    def __call__(self, works: list[Work]) -> Results:
-        shape = Shape.of(works)
-        if works:
-            graph_shape = self._graph_shape(shape)
-            self._run(works, graph_shape or shape, replay=graph_shape is not None)
-        tokens, marked, *logprobs = self._arrays
-        return Results(tokens[: shape.rows].tolist(), marked[: shape.rows].tolist(), *logprobs)
+    def forward(self, plan: ForwardPlan) -> None:
+        """Start the pass through the layers. It may be queued behind the last step's sampler."""
+        if self.logits.is_cuda:
+            torch.cuda.set_device(self.logits.device)  # each thread has its own current device
+        if tokens := sum(len(chunk.tokens) for chunk in plan.chunks):
+            if size := self._graph_size(tokens, self._sizes.step_tokens):
+                tokens, sequences, run = size, min(size, self._sizes.slots), self._forward_graph(size)
+            else:
+                sequences = len(plan.chunks)
+                run = partial(
+                    self._kernels.run, partial(self._read, tokens, sequences, not plan.needs_logits)
+                )
+            self._forward_inputs.load(plan.chunks, tokens, sequences, self._sampled_tokens)
+            run()
+        for setup in plan.setups:  # only the sampler reads the slots, so the card need not wait for this
+            set_up_slot(self._tables, setup)
+
+    def sample(self, plan: SamplerPlan) -> None:
+        """Start the output head and the sampler. The last step's results must have been used by now."""
+        if rows := len(plan.rows):
+            if size := self._graph_size(rows, self._sizes.rows):
+                rows, run = size, self._sampler_graph(size)
+            else:
+                run = partial(self._kernels.run, partial(self._predict_and_sample, rows))
+            self._sampler_inputs.load(plan, rows)
+            run()
+        self._samples.start()
+
+    def results(self) -> Results:
+        self._samples.wait()
+        tokens, marked, *logprobs = self._host_samples
+        return Results(tokens.tolist(), marked.tolist(), *logprobs)
 
     def warm_up(self) -> None:
-        """Compile every kernel and capture the graphs now, on padding, and not under a request."""
-        self._run([], Shape(1, 1, 1), replay=False)
-        if self._kernels.device.type == "cuda":  # elsewhere a capture costs no more than a direct run
-            for size in reversed(self._sizes.graphs):  # smaller graphs then fit in the largest one's memory
-                self._run([], self._decoding(size), replay=True)
-            # Capturing empties the allocator's cache. This takes all the scratch memory that a step needs.
-            self._run([], Shape(self._sizes.step_tokens, self._sizes.slots, self._sizes.rows), replay=False)
+        """Before the first request, compile every kernel, and on a GPU capture every graph."""
+        # Largest first, so that the smaller graphs fit in its scratch memory.
+        for size in [1] if self.logits.is_cpu else reversed(self._sizes.graphs):
+            self._forward_graph(min(size, self._sizes.step_tokens))()
+            self._sampler_graph(min(size, self._sizes.rows))()
+        self._samples.start()
+        self._samples.wait()
 
     def claim_memory(self) -> None:
         """Write to the still unused KV cache, or early requests would wait for the system to map it."""
@@ -59,52 +83,40 @@ class Runner:
             cache.keys.zero_()
             cache.values.zero_()
 
-    def _graph_shape(self, shape: Shape) -> Shape | None:
+    def _graph_size(self, size: int, limit: int) -> int | None:
         graphs = self._sizes.graphs
-        index = bisect_left(graphs, shape.tokens)
-        return self._decoding(graphs[index]) if shape.rows == shape.tokens and index < len(graphs) else None
+        index = bisect_left(graphs, size)
+        return min(graphs[index], limit) if index < len(graphs) else None
 
-    def _decoding(self, size: int) -> Shape:
-        return Shape(size, min(size, self._sizes.slots), size)
+    def _forward_graph(self, tokens: int) -> KernelCalls:
+        if tokens not in self._forward_graphs:
+            sequences = min(tokens, self._sizes.slots)
+            self._forward_inputs.load([], tokens, sequences, self._sampled_tokens)  # a capture may run them
+            self._forward_graphs[tokens] = self._kernels.capture(partial(self._read, tokens, sequences))
+        return self._forward_graphs[tokens]
 
-    def _run(self, works: list[Work], shape: Shape, replay: bool) -> None:
-        if replay and shape not in self._graphs:
-            self._inputs.load([], shape)  # a capture may run the step, and real tokens must be counted once
-            self._graphs[shape] = self._kernels.capture(partial(self._step, shape))
-            self._fetch()
-        self._inputs.load(works, shape)
-        if replay:
-            self._graphs[shape]()
-        else:
-            self._kernels.run(partial(self._step, shape))
-        self._fetch()
+    def _sampler_graph(self, rows: int) -> KernelCalls:
+        if rows not in self._sampler_graphs:
+            self._sampler_inputs.load(SamplerPlan([], []), rows)  # or real tokens could be counted twice
+            self._sampler_graphs[rows] = self._kernels.capture(partial(self._predict_and_sample, rows))
+        return self._sampler_graphs[rows]
 
-    def _fetch(self) -> None:
-        """The step's one wait for the device. After it the host's input buffer may be written again."""
-        if self._device is not self._host:
-            self._host.copy_(self._device)
+    def _read(self, tokens: int, sequences: int, cache_only: bool = False) -> None:
+        batch = self._forward_inputs.batch(tokens, sequences)
+        self._decoder.read(batch, self._caches, self._activations.first(tokens), cache_only)
 
-    def _step(self, shape: Shape) -> None:
-        commits, batch, rows = self._inputs.operands(shape)
-        activations, logits = self._activations.first(shape.tokens), self.logits[: shape.rows]
+    def _predict_and_sample(self, count: int) -> None:
+        (commits, rows), logits = self._sampler_inputs.operands(count), self.logits[:count]
         self._kernels.commit(commits, self._tables)
-        self._decoder.read(batch, self._caches, activations, cache_only=not shape.rows)
-        if shape.rows:
-            self._decoder.predict(rows.sources, activations, logits)
-            samples = Samples(*_columns(self._device, shape.rows))
-            self._kernels.sample(logits, rows, self._tables, self._watermark, samples)
+        self._decoder.predict(rows.sources, self._activations, logits)
+        samples = Samples(*_fields(self._samples.device, count))
+        self._kernels.sample(logits, rows, self._tables, self._watermark, samples)
 
 
-def _columns(buffer: Tensor, rows: int) -> list[Tensor]:
+def _fields(buffer: Tensor, rows: int) -> list[Tensor]:
     """The fields of `Samples`, as views of one buffer."""
     tokens, marked, logprobs, ranks = buffer[:4]
     top_tokens, top_logprobs = buffer[4:].view(2, -1, TOP_LOGPROBS)
-    columns = [
-        tokens,
-        marked,
-        logprobs.view(torch.float32),
-        ranks,
-        top_tokens,
-        top_logprobs.view(torch.float32),
-    ]
-    return [column[:rows] for column in columns]
+    real = torch.float32
+    fields = [tokens, marked, logprobs.view(real), ranks, top_tokens, top_logprobs.view(real)]
+    return [field[:rows] for field in fields]

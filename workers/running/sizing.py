@@ -7,10 +7,9 @@ import torch
 
 from sameseed.core.errors import SetupError
 from sameseed.core.settings import Settings
-from sameseed.kernels.operands import PAGE_TOKENS
+from sameseed.kernels.operands import PAGE_TOKENS, pages_for
 from sameseed.workers import machine
 from sameseed.workers.model.decoder import Decoder
-from sameseed.workers.scheduling.pages import pages_for
 from sameseed.workers.scheduling.sizes import Sizes, default_slots, default_step_tokens
 
 _GIB = 1 << 30
@@ -30,10 +29,11 @@ def choose_sizes(settings: Settings, decoder: Decoder, context: int) -> Sizes:
         prefix_cache=settings.prefix_cache,
         speculate=settings.speculate,
         cheap_tokens=128 if device == "cuda" else max(8, settings.speculate + 1),
+        overlap=device == "cuda" and not settings.speculate,
     )
     pages = _pages(settings.kv_cache_tokens, decoder, sizes)
-    # A CPU pays for every padded row.
-    graphs = buckets(sizes.rows, widest_gap=16 if device == "cuda" else 1)
+    # A CPU pays for every padded row, and its larger steps gain nothing from a replay.
+    graphs = buckets(step_tokens) if device == "cuda" else tuple(range(1, sizes.rows + 1))
     return replace(sizes, graphs=graphs, pages=pages)
 
 
@@ -46,17 +46,17 @@ def _slots_and_step_tokens(settings: Settings, device: str) -> tuple[int, int]:
     return slots, step_tokens
 
 
-def buckets(limit: int, widest_gap: int = 16) -> tuple[int, ...]:
-    """1, 2, 4 and so on, in steps of at most `widest_gap`, and lastly `limit`."""
+def buckets(limit: int) -> tuple[int, ...]:
+    """Graph sizes up to `limit`. The larger ones fill whole matmul tiles, so that padding costs little."""
     sizes = [1]
-    while sizes[-1] < limit:
-        sizes.append(min(limit, sizes[-1] + min(sizes[-1], widest_gap)))
+    while (size := sizes[-1]) < limit:
+        gap = min(size, 16) if size < 256 else 64 if size < 1024 else max(128, size // 2048 * 128)
+        sizes.append(min(limit, size + gap))
     return tuple(sizes)
 
 
 def _pages(wanted_tokens: int | None, decoder: Decoder, sizes: Sizes) -> int:
-    spec, on_gpu = decoder.spec, decoder.kernels.device.type == "cuda"
-    token_bytes = 2 * len(spec.layers) * spec.kv_heads * spec.head_size * decoder.activation_dtype.itemsize
+    token_bytes, on_gpu = decoder.cache_bytes_per_token, decoder.kernels.device.type == "cuda"
     free = _free_gpu_bytes(decoder) if on_gpu else machine.memory_bytes() * _CPU_SHARE - decoder.weight_bytes
     if (buffers := step_bytes(decoder, sizes)) > free:
         raise SetupError(
@@ -86,24 +86,12 @@ def _free_gpu_bytes(decoder: Decoder) -> float:
 
 
 def step_bytes(decoder: Decoder, sizes: Sizes) -> int:
-    """No less than an engine holds, beside its weights and its pages."""
+    """An upper bound on what an engine holds beside its weights and its pages."""
     spec, element = decoder.spec, decoder.activation_dtype.itemsize
-    attended = spec.heads * spec.head_size
     tables = 4 * sizes.slots * (2 * spec.logits + spec.logits // 32 + 2 * sizes.context)
-    token = 4 * spec.width + element * (
-        2 * spec.width + spec.qkv_width + attended + spec.up_width + spec.mlp_width
-    )
     row = 4 * (spec.logits + spec.logits // 32)  # logits and bans
-
-    def scratch(tokens: int) -> int:
-        """Attention keeps eight parts for each token, and the sampler two more rows of scores."""
-        return tokens * 8 * (attended * element + 4 * spec.heads) + sizes.rows * 2 * (row + (16 << 10))
-
-    # The graphs have a pool of their own, so their scratch memory comes on top of the other steps'.
-    return (
-        tables
-        + sizes.step_tokens * token
-        + sizes.rows * row
-        + scratch(sizes.step_tokens)
-        + scratch(sizes.rows)
-    )
+    # Attention keeps eight partial results for each token, and the sampler two more rows of scores.
+    scratch = sizes.step_tokens * 8 * spec.heads * (spec.head_size * element + 4)
+    scratch += sizes.rows * 2 * (row + (16 << 10))
+    # The graphs have a memory pool of their own, and each is also run once outside it.
+    return tables + sizes.step_tokens * decoder.activation_bytes_per_token + sizes.rows * row + 2 * scratch

@@ -1,56 +1,27 @@
 """From a step's sampler rows to each sequence's new tokens and its output."""
 
-from dataclasses import dataclass
 from http import HTTPStatus
-
-import numpy as np
-from numpy.typing import NDArray
 
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import Failure, Logprob, Output
 from sameseed.kernels.operands import NO_TOKEN_LEFT, NOT_FINITE
-from sameseed.workers.scheduling.sequence import Sequence, Work
+from sameseed.workers.scheduling.sequence import Sequence
+from sameseed.workers.scheduling.work import Work
+from sameseed.workers.steps import Results
 
 
-@dataclass(frozen=True)
-class Results:
-    """The kernels' `Samples`, on the host. The arrays are overwritten by the next step."""
-
-    tokens: list[int]
-    marked: list[int]
-    logprobs: NDArray[np.float32]
-    ranks: NDArray[np.int32]
-    top_tokens: NDArray[np.int32]
-    top_logprobs: NDArray[np.float32]
-
-    def token(self, row: int) -> int:
-        token = self.tokens[row]
-        if token == NO_TOKEN_LEFT:
-            raise RequestError("the request's bans and constraints leave no token to choose")
-        if token == NOT_FINITE:
-            raise RequestError(
-                "the model gave a logit that is not finite", status=HTTPStatus.INTERNAL_SERVER_ERROR
-            )
-        return token
-
-    def logprob(self, row: int, alternatives: int) -> Logprob:
-        tokens, values = self.top_tokens[row, :alternatives], self.top_logprobs[row, :alternatives]
-        top = list(zip(tokens.tolist(), values.tolist(), strict=True))
-        return Logprob(float(self.logprobs[row]), int(self.ranks[row]), top)
-
-
-def advance(work: Work, results: Results, first_row: int) -> Output | None:
+def advance(work: Work, results: Results) -> Output | None:
     """Apply a sequence's rows to it. There is no output in the middle of a prompt."""
     sequence = work.sequence
-    sequence.computed = work.positions.stop
+    sequence.sampled_row = None
     output = Output(id=sequence.request.id)
     try:
-        for row in range(first_row, first_row + len(work.scored)):
-            results.token(row)
-            sequence.prompt_logprobs.append(results.logprob(row, sequence.request.prompt_logprobs or 0))
-        if sequence.computed < sequence.goal:
+        for row in range(work.first_row, work.first_row + len(work.scored)):
+            _token(results, row)
+            sequence.prompt_logprobs.append(_logprob(results, row, sequence.request.prompt_logprobs or 0))
+        if work.positions.stop < sequence.goal:
             return None
-        _extend(work, results, first_row + len(work.scored), output)
+        _extend(work, results, work.first_row + len(work.scored), output)
     except RequestError as error:
         output.failure = _failure(error)
     return _completed(sequence, output)
@@ -65,17 +36,17 @@ def failed(sequence: Sequence, error: RequestError) -> Output:
 
 
 def _extend(work: Work, results: Results, first_row: int, output: Output) -> None:
-    """Take each row's token for as long as it was the draft that the next row assumed."""
+    """Take the rows' tokens up to the first that differs from its draft, which later rows relied on."""
     sequence, alternatives = work.sequence, work.sequence.request.logprobs
     for depth in range(len(work.restrictions)):
         row = first_row + depth
-        token = results.token(row)
+        token = _token(results, row)
         sequence.rules.push(token)
         sequence.tokens.append(token)
         output.tokens.append(token)
         output.watermarked |= bool(results.marked[row])
         if alternatives is not None:
-            output.logprobs.append(results.logprob(row, alternatives))
+            output.logprobs.append(_logprob(results, row, alternatives))
         if depth == len(work.drafts) or token != work.drafts[depth]:
             break
         output.accepted_drafts += 1
@@ -83,6 +54,23 @@ def _extend(work: Work, results: Results, first_row: int, output: Output) -> Non
         sequence.computed += output.accepted_drafts
         sequence.drafter.learn(output.accepted_drafts)
         output.rejected_drafts = len(work.drafts) - output.accepted_drafts
+
+
+def _token(results: Results, row: int) -> int:
+    token = results.tokens[row]
+    if token == NO_TOKEN_LEFT:
+        raise RequestError("the request's bans and constraints leave no token to choose")
+    if token == NOT_FINITE:
+        raise RequestError(
+            "the model gave a logit that is not finite", status=HTTPStatus.INTERNAL_SERVER_ERROR
+        )
+    return token
+
+
+def _logprob(results: Results, row: int, alternatives: int) -> Logprob:
+    tokens, values = results.top_tokens[row, :alternatives], results.top_logprobs[row, :alternatives]
+    top = list(zip(tokens.tolist(), values.tolist(), strict=True))
+    return Logprob(float(results.logprobs[row]), int(results.ranks[row]), top)
 
 
 def _completed(sequence: Sequence, output: Output) -> Output:

@@ -1,12 +1,8 @@
 """Which KV pages each sequence holds, and the prefix cache."""
 
-from sameseed.kernels.operands import PAGE_TOKENS
+from sameseed.kernels.operands import PAGE_TOKENS, pages_for
 from sameseed.workers.scheduling.pool import Pool
 from sameseed.workers.scheduling.sequence import Sequence
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
 
 
 class Pages:

@@ -11,31 +11,32 @@ _LONGEST_WAIT = 0.05  # so that arrivals and cancellations are still seen
 
 
 class Restrictions:
-    """After a slow mask, a sequence's next one is computed aside, and the sequence sits out until then."""
+    """After a slow mask, the next one is computed on another thread, while its sequence skips steps."""
 
     def __init__(self) -> None:
         self._aside = ThreadPoolExecutor(1, "grammars")
         self._pending: dict[Sequence, Future[list[Restriction]]] = {}
 
-    def next(self, sequence: Sequence) -> list[Restriction] | None:
-        """None if it is not ready. Raises `RequestError` as the rules do."""
+    def next(self, sequence: Sequence) -> list[Restriction]:
+        """Empty if it is not ready. Raises `RequestError` as the rules do."""
         if sequence not in self._pending:
             if not sequence.slow:
-                return _timed(sequence)
-            self._pending[sequence] = self._aside.submit(_timed, sequence)
-        return self._pending.pop(sequence).result() if self._pending[sequence].done() else None
+                return compute_restrictions(sequence)
+            self._pending[sequence] = self._aside.submit(compute_restrictions, sequence)
+        return self._pending.pop(sequence).result() if self._pending[sequence].done() else []
 
     def forget(self, sequence: Sequence) -> None:
         if pending := self._pending.pop(sequence, None):
             pending.cancel()
 
     def wait(self) -> None:
-        """For when no sequence can run."""
+        """Wait a little for a mask. Call it when no sequence can run."""
         if self._pending:
             wait(self._pending.values(), _LONGEST_WAIT, FIRST_COMPLETED)
 
 
-def _timed(sequence: Sequence) -> list[Restriction]:
+def compute_restrictions(sequence: Sequence) -> list[Restriction]:
+    """Also notes whether the sequence's grammar was slow."""
     if sequence.request.grammar is None:
         return sequence.rules.restrictions()
     start = time.thread_time()

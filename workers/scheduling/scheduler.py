@@ -2,6 +2,10 @@
 
 There are no prefill and decode phases. A sequence has tokens known and tokens computed, and each step
 closes those gaps, oldest sequence first, within a budget of tokens and of sampler rows.
+
+A step passes through `plan_forward`, `plan_sampler` and `commit`. The next step's `plan_forward` may come
+before that `commit`, and then assumes that each sequence goes on. If one stops instead, its work in both
+steps is dropped. That loses nothing: a preempted sequence samples the same token again.
 """
 
 from collections import OrderedDict
@@ -9,12 +13,14 @@ from dataclasses import dataclass
 
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import Output
-from sameseed.workers.scheduling.outcomes import Results, advance, failed, finished
+from sameseed.workers.scheduling.outcomes import advance, failed, finished
 from sameseed.workers.scheduling.pages import Pages
-from sameseed.workers.scheduling.restrictions import Restrictions
-from sameseed.workers.scheduling.sequence import Sequence, Work
+from sameseed.workers.scheduling.restrictions import Restrictions, compute_restrictions
+from sameseed.workers.scheduling.sequence import Sequence
 from sameseed.workers.scheduling.sizes import Sizes
 from sameseed.workers.scheduling.slots import Slots
+from sameseed.workers.scheduling.work import Work
+from sameseed.workers.steps import ForwardPlan, Results, SamplerPlan, SlotSetup
 
 
 @dataclass
@@ -26,9 +32,8 @@ class Totals:
     preemptions: int = 0
 
 
-class Plan:
+class _Budget:
     def __init__(self, sizes: Sizes) -> None:
-        self.works: list[Work] = []
         self.tokens_left, self.rows_left = sizes.step_tokens, sizes.rows
 
     @property
@@ -37,13 +42,15 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, sizes: Sizes, slots: Slots, pages: Pages) -> None:
-        self.sizes, self.slots, self.pages = sizes, slots, pages
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes, self.slots, self.pages = sizes, Slots(sizes.slots), Pages(sizes.pages, sizes.prefix_cache)
         self.waiting: OrderedDict[str, Sequence] = OrderedDict()
         self.totals = Totals()
         self._restrictions = Restrictions()
         self._running: dict[str, Sequence] = {}  # oldest first
         self._unsent: dict[str, Output] = {}  # of sequences that ended without a step
+        self._in_forward: dict[Sequence, Work] = {}  # from `plan_forward` to `plan_sampler`
+        self._in_sampler: dict[Sequence, Work] = {}  # from then to `commit`
 
     @property
     def idle(self) -> bool:
@@ -65,43 +72,61 @@ class Scheduler:
         if sequence := sequence or self.waiting.pop(request_id, None):
             self._restrictions.forget(sequence)
 
-    def schedule(self) -> Plan:
-        plan = Plan(self.sizes)
+    def plan_forward(self) -> ForwardPlan:
+        budget, setups = _Budget(self.sizes), []
         for request_id, sequence in list(self._running.items()):
-            if plan.has_room and request_id in self._running and self._make_room(sequence):
-                self._add(plan, sequence)
-        while plan.has_room and self.waiting and self._admit(next(iter(self.waiting.values()))):
-            self._add(plan, self.waiting.popitem(last=False)[1])
-        if not plan.works:
+            if budget.has_room and request_id in self._running and self._make_room(sequence):
+                self._add(sequence, budget)
+        while budget.has_room and self.waiting and (setup := self._admit(next(iter(self.waiting.values())))):
+            setups.append(setup)
+            self._add(self.waiting.popitem(last=False)[1], budget)
+        if not (self._in_forward or self._in_sampler):
             self._restrictions.wait()
         if self.sizes.speculate:
-            self._add_drafts(plan)
+            self._add_drafts(budget)
+        self.totals.steps += 1
+
+        works, tokens = self._in_forward.values(), 0
+        for work in works:
+            work.first_token = tokens
+            tokens += work.tokens
+        return ForwardPlan([work.chunk() for work in works], setups, any(work.rows for work in works))
+
+    def plan_sampler(self) -> SamplerPlan:
+        """Needs the step before to be committed, since a grammar's mask depends on the latest token."""
+        self._in_sampler, self._in_forward = self._in_forward, {}
+        plan = SamplerPlan([], [])
+        for sequence, work in list(self._in_sampler.items()):
+            try:
+                if work.samples and not work.restrictions:
+                    work.restrictions = compute_restrictions(sequence)
+            except RequestError as error:
+                self._fail(sequence, error)
+            else:
+                work.add_to(plan)
         return plan
 
-    def commit(self, plan: Plan, results: Results) -> list[Output]:
+    def commit(self, results: Results) -> list[Output]:
         outputs, self._unsent = list(self._unsent.values()), {}
-        row = 0
-        for work in plan.works:
-            if output := advance(work, results, row):
+        works, self._in_sampler = self._in_sampler, {}
+        for sequence, work in works.items():
+            if output := advance(work, results):
                 outputs.append(output)
                 self.totals.reply_tokens += len(output.tokens)
                 if output.last:
-                    self._evict(work.sequence)
-            row += work.rows
-        self.totals.steps += 1
+                    self._evict(sequence)
         return outputs
 
-    def _admit(self, sequence: Sequence) -> bool:
+    def _admit(self, sequence: Sequence) -> SlotSetup | None:
         # A page is kept back for each running sequence, so that the newcomer is not preempted at once.
         if not self.slots.pool.free or not self.pages.admit(sequence, reserve=len(self._running)):
-            return False
-        self.slots.admit(sequence)
+            return None
         self._running[sequence.request.id] = sequence
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self.totals.cached_tokens += sequence.computed
             self.totals.prompt_tokens += len(sequence.tokens)
-        return True
+        return self.slots.admit(sequence)
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempt the youngest sequences until this one has its pages, or is itself preempted."""
@@ -115,38 +140,45 @@ class Scheduler:
                 return False
         return True
 
+    def _fail(self, sequence: Sequence, error: RequestError) -> None:
+        self._unsent[sequence.request.id] = failed(sequence, error)
+        self._evict(sequence)
+
     def _evict(self, sequence: Sequence) -> None:
+        # The device runs steps in order, so the slot and pages can be given away while it still uses them.
         del self._running[sequence.request.id]
+        self._in_forward.pop(sequence, None)
+        self._in_sampler.pop(sequence, None)
         self.slots.release(sequence)
         self.pages.release(sequence)
+        sequence.computed, sequence.sampled_row = 0, None
 
-    def _add(self, plan: Plan, sequence: Sequence) -> None:
-        start, unscored = sequence.computed, sequence.unscored
-        end = min(sequence.goal, start + plan.tokens_left)
-        if len(unscored) >= plan.rows_left:  # the rows bound how many logits exist at once
-            end = min(end, unscored.start + plan.rows_left)
-        work = Work(sequence, range(start, end), range(unscored.start, min(unscored.stop, end)))
-        if end == len(sequence.tokens):
+    def _add(self, sequence: Sequence, budget: _Budget) -> None:
+        start, unscored, awaits_token = sequence.computed, sequence.unscored, sequence.sampled_row is not None
+        end = min(sequence.goal, start + budget.tokens_left)
+        if len(unscored) >= budget.rows_left:  # the rows bound how many logits exist at once
+            end = min(end, unscored.start + budget.rows_left)
+        if start == end or (awaits_token and sequence.slow):  # a slow mask would hold up everyone's sampler
+            return
+        scored = range(unscored.start, min(unscored.stop, end))
+        work = Work(sequence, range(start, end), scored, samples=end == sequence.length)
+        if work.samples and not awaits_token:
             try:
-                restrictions = self._restrictions.next(sequence)
+                work.restrictions = self._restrictions.next(sequence)
             except RequestError as error:
-                self._unsent[sequence.request.id] = failed(sequence, error)
-                self._evict(sequence)
+                self._fail(sequence, error)
+            if not work.restrictions:
                 return
-            if restrictions is None:
-                return
-            work.restrictions = restrictions
-        self.pages.publish(sequence, end)
-        plan.works.append(work)
-        plan.tokens_left -= work.tokens
-        plan.rows_left -= work.rows
+        self.pages.publish(sequence, min(end, len(sequence.tokens)))
+        self._in_forward[sequence], sequence.computed = work, end
+        budget.tokens_left -= work.tokens
+        budget.rows_left -= work.rows
 
-    def _add_drafts(self, plan: Plan) -> None:
-        """Drafts ride along only while the step is bound by reading the weights, and preempt nobody."""
-        planned = self.sizes.step_tokens - plan.tokens_left
-        spare = min(self.sizes.cheap_tokens - planned, plan.tokens_left, plan.rows_left)
-        for work in plan.works:
-            sequence = work.sequence
+    def _add_drafts(self, budget: _Budget) -> None:
+        """Drafts are added only while a step is so small that more tokens cost little, and preempt nobody."""
+        planned = self.sizes.step_tokens - budget.tokens_left
+        spare = min(self.sizes.cheap_tokens - planned, budget.tokens_left, budget.rows_left)
+        for sequence, work in self._in_forward.items():
             if spare <= 0 or sequence.slow or not work.restrictions:
                 continue
             drafts = sequence.drafter.propose(sequence.tokens, min(spare, self.sizes.speculate))

@@ -21,9 +21,14 @@ class Sizes:
     prefix_cache: bool = True
     speculate: int = 0
     cheap_tokens: int = 8  # a step of this many costs little more than a step of one
-    graphs: tuple[int, ...] = ()  # the token counts, ascending, to which decoding steps are padded
+    graphs: tuple[int, ...] = ()  # the token counts, ascending, to which steps are padded and replayed
+    overlap: bool = False  # plan each step while the one before runs
+
+    def __post_init__(self) -> None:
+        if self.overlap and self.speculate:
+            raise ValueError("drafts depend on the latest token, so their steps cannot overlap")
 
     @property
     def rows(self) -> int:
-        """Of logits. Beyond one for each slot they serve drafts and the logprobs of prompts."""
+        """The most sampler rows in a step: one for each slot, and room for drafts and prompt logprobs."""
         return min(self.step_tokens, max(self.slots, self.cheap_tokens, 64))

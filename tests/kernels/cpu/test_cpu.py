@@ -7,13 +7,13 @@ from sameseed.kernels.cpu import NumbaKernels
 from sameseed.kernels.operands import Norm
 from sameseed.kernels.reference import ReferenceKernels
 from sameseed.workers.check.kernels import compare_kernels
-from sameseed.workers.check.trial import Shape
+from sameseed.workers.check.trial import TrialShape
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_kernels_match_the_reference_in_any_batch(seed):
     weights = [torch.float32, torch.bfloat16, torch.float16][seed % 3]
-    shape = Shape.ragged(seed, rows=120 if seed < 4 else 40, context=700 if seed % 2 else 100)
+    shape = TrialShape.ragged(seed, rows=120 if seed < 4 else 40, context=700 if seed % 2 else 100)
     findings = list(compare_kernels(NumbaKernels(threads=1 + seed % 4), weights, shape, seed=seed))
     assert findings
     assert [str(finding) for finding in findings if not finding.holds] == []

@@ -6,27 +6,8 @@ from unittest import mock
 
 import torch
 
-from benchmarks.gpu.workload import QWEN3_8B
+from harness.synthetic import QWEN3_8B
 from sameseed.workers.model.loader import load_decoder
-from sameseed.workers.model.spec import LayerSpec, ModelSpec, Rope
-from sameseed.workers.model.weights import RandomWeights
-
-TOY = ModelSpec(
-    logits=130,
-    width=24,
-    mlp_width=20,
-    heads=2,
-    kv_heads=1,
-    head_size=8,
-    layers=(LayerSpec(Rope((1, 0.1, 0.01, 0.001))),),
-    norm_eps=1e-6,
-    attention_scale=0.4,
-    head_norms=True,
-)
-
-
-def random_decoder(kernels, spec=TOY, context=128, dtype=torch.float32):
-    return load_decoder(spec, RandomWeights(dtype, kernels.device), kernels, context)
 
 
 class ShapesOnly:
@@ -42,12 +23,6 @@ class ShapesOnly:
 def qwen_without_weights(kernels, layers, **changes):
     spec = replace(QWEN3_8B, layers=QWEN3_8B.layers[:layers], tied=True, **changes)
     return load_decoder(spec, ShapesOnly(), kernels, context=16)
-
-
-def vocabulary_of(size):
-    from sameseed.core.tokens.vocabulary import Vocabulary
-
-    return Vocabulary([b"%d " % token for token in range(size)])
 
 
 def failures(findings):

@@ -7,6 +7,7 @@ import torch
 import typer
 from typer.testing import CliRunner
 
+from harness.synthetic import TOY, random_decoder, vocabulary_of
 from sameseed.commands.check import check
 from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.errors import SetupError
@@ -18,10 +19,11 @@ from sameseed.workers import startup
 from sameseed.workers.check.kernels import compare_kernels
 from sameseed.workers.check.promise import Promise, mixed_requests
 from sameseed.workers.check.suites import STAND_IN_WATERMARK
-from sameseed.workers.check.trial import Shape
+from sameseed.workers.check.trial import TrialShape
+from sameseed.workers.running import runner
+from sameseed.workers.running.slot_tables import set_up_slot
 from sameseed.workers.scheduling.pages import Pages
-from sameseed.workers.scheduling.slots import Slots
-from tests.kernels.gpu.support import TOY, failures, random_decoder, vocabulary_of
+from tests.kernels.gpu.support import failures
 
 WRONG, UNSTEADY = "matches the reference", "gives the same bits in any batch"
 
@@ -98,7 +100,7 @@ class RepeatCountedOnce(Eager):
     ],
 )
 def test_a_faulty_kernel_is_named(kernels, caught):
-    findings = compare_kernels(kernels(), torch.float32, Shape.ragged(0))
+    findings = compare_kernels(kernels(), torch.float32, TrialShape.ragged(0))
     assert {(finding.subject, finding.claim) for finding in findings if not finding.holds} == caught
 
 
@@ -114,14 +116,12 @@ def test_replies_that_depend_on_the_batch_are_caught():
 
 
 def test_state_that_is_not_rebuilt_on_admission_is_caught(monkeypatch):
-    admit = Slots.admit
+    def set_up_without_counts(tables, setup):
+        set_up_slot(tables, setup)
+        tables.counts[setup.slot] = 0
+        tables.history[setup.slot] = 0
 
-    def admit_without_counts(slots, sequence):
-        admit(slots, sequence)
-        slots.tables.counts[sequence.slot] = 0
-        slots.tables.history[sequence.slot] = 0
-
-    monkeypatch.setattr(Slots, "admit", admit_without_counts)
+    monkeypatch.setattr(runner, "set_up_slot", set_up_without_counts)
     promise = promise_on(Eager())
     assert promise.in_a_batch().holds
     assert not promise.continued().holds
@@ -161,7 +161,16 @@ def test_the_command_prints_a_row_for_each_check(context, tiny_model):
     *rows, total = result.stdout.splitlines()
     assert result.exit_code == 0, result.output
     assert total == f"{len(rows)} of {len(rows)} checks passed."
-    for way in ("alone", "in a batch", "in chunks", "prefix cache", "preempted", "graphs", "speculation"):
+    for way in (
+        "alone",
+        "in a batch",
+        "in chunks",
+        "prefix cache",
+        "preempted",
+        "graphs",
+        "overlap",
+        "speculation",
+    ):
         assert any(row.startswith("ok") and way in row for row in rows), way
 
 

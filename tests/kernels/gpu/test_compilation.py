@@ -9,13 +9,15 @@ import pytest
 import torch
 import triton
 
-from benchmarks.gpu.workload import DecodingStep, Scale, batch_for
+from harness.synthetic import QWEN3_TOKENS, WATERMARK, batch_for
 from sameseed.kernels import gpu
 from sameseed.kernels.gpu.launch import Card, Kernel
 from sameseed.kernels.operands import MAX_HEAD_SIZE, Attention
 from sameseed.workers.check.attention import WindowTrial
 from sameseed.workers.check.layers import ActivateTrial, EmbedTrial, MatmulTrial, NormTrial
-from sameseed.workers.check.trial import Shape
+from sameseed.workers.check.trial import TrialShape
+from sameseed.workers.running.runner import Runner
+from sameseed.workers.scheduling.sizes import Sizes
 from tests.kernels.gpu.support import absent_card, qwen_without_weights
 
 CARD_OF_24_GB = 99 << 10
@@ -26,7 +28,10 @@ TENSOR_CORES = {80: "mma.sync.aligned.m16n8k16", 90: "wgmma.mma_async"}
 def compile_qwen(capability, shared_memory):
     kernels = gpu.TritonKernels("meta", Card(f"sm_{capability}", 132, shared_memory))
     with absent_card(capability) as compiled:
-        DecodingStep(qwen_without_weights(kernels, layers=2, logit_cap=30.0), Scale(), sequences=2)()
+        decoder = qwen_without_weights(kernels, layers=2, logit_cap=30.0)
+        runner = Runner(decoder, Sizes(context=16, slots=2, pages=2, step_tokens=2), QWEN3_TOKENS, WATERMARK)
+        runner._read(tokens=2, sequences=2)
+        runner._predict_and_sample(2)
     return list(compiled.values())
 
 
@@ -79,7 +84,7 @@ def test_what_qwen_does_not_use_compiles_too():
     """Biases, layer norms, ragged sizes, GELU, a window and a cap: the interpreter forgives much."""
     kernels = gpu.TritonKernels("cpu", Card("sm_80", 108, CARD_OF_24_GB))
     trials = [EmbedTrial, NormTrial, MatmulTrial, ActivateTrial, WindowTrial]
-    shape = replace(Shape.ragged(0), head_size=10)
+    shape = replace(TrialShape.ragged(0), head_size=10)
     with absent_card(80) as compiled:
         for trial in trials:
             trial(shape, torch.float32, torch.float32, seed=0).run(kernels, [0], padding=0)

@@ -8,18 +8,17 @@ import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.gpu.workload import QWEN3_TOKENS, WATERMARK
+from harness.synthetic import QWEN3_TOKENS, TOY, WATERMARK, random_decoder, vocabulary_of
 from sameseed.core.errors import SetupError
 from sameseed.core.messages import Request, Sampling
 from sameseed.core.settings import Settings
 from sameseed.kernels.gpu import TritonKernels, matmul
 from sameseed.kernels.gpu.launch import Card
 from sameseed.workers.engine import Engine
-from sameseed.workers.running.inputs import Shape
 from sameseed.workers.running.sizing import buckets, step_bytes
 from sameseed.workers.scheduling.sizes import Sizes
 from sameseed.workers.startup import choose_kernels
-from tests.kernels.gpu.support import TOY, absent_card, qwen_without_weights, random_decoder, vocabulary_of
+from tests.kernels.gpu.support import absent_card, qwen_without_weights
 
 
 def test_no_step_after_the_warm_up_asks_for_a_new_kernel(monkeypatch):
@@ -78,8 +77,9 @@ def test_the_room_left_beside_the_pages_is_what_steps_take(monkeypatch):
     vocabulary = vocabulary_of(QWEN3_TOKENS)
     with absent_card(89), Allocations() as allocations:
         runner = Engine(decoder, vocabulary, sizes, WATERMARK).runner
-        for tokens in (sizes.step_tokens, sizes.rows):  # the largest direct step, and the largest graph
-            runner._step(Shape(tokens, sizes.slots, sizes.rows))
+        for _ in range(2):  # a capture runs the largest step, and then records it in the graphs' own pool
+            runner._read(sizes.step_tokens, sizes.slots)
+            runner._predict_and_sample(sizes.rows)
     assert allocations.total <= step_bytes(decoder, sizes) <= 1.1 * allocations.total
 
 

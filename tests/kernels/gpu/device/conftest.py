@@ -17,6 +17,15 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.filterwarnings("ignore::RuntimeWarning:sameseed.kernels.gpu.interpreter"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A skip is a failure: a card is seldom at hand, and a green run on one must mean that all was tried."""
+    report = yield
+    if report.skipped:
+        report.outcome = "failed"
+    return report
+
+
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():
     """It spends a third of its time patching Triton again on each call of a helper. Once is enough."""

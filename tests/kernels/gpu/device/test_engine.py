@@ -3,15 +3,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.kernels.gpu.device.conftest import ON_GPU
-
-pytest.importorskip("msgspec", reason="the engine needs msgspec")
-
-from benchmarks.gpu.workload import QWEN3_8B, QWEN3_TOKENS, WATERMARK
 from harness.checkpoints import tiny_checkpoint
+from harness.synthetic import QWEN3_8B, QWEN3_TOKENS, TOY, WATERMARK, random_decoder, vocabulary_of
 from sameseed import LLM
 from sameseed.workers.check.promise import Promise, mixed_requests
-from tests.kernels.gpu.support import TOY, failures, random_decoder, vocabulary_of
+from tests.kernels.gpu.device.conftest import ON_GPU
+from tests.kernels.gpu.support import failures
 
 PROMPTS = [[5, 9, 5, 9, 5], [70, 71]]
 SETTINGS = {
@@ -74,6 +71,8 @@ def test_one_request_has_one_answer(kernels):
     promise = Promise(decoder, vocabulary, WATERMARK, requests if ON_GPU else requests[1::2])
     # The interpreter has time only for the ways that lean on these kernels: padding, chunks and drafts.
     findings = (
-        promise.all_findings() if ON_GPU else [promise.alone(), promise.chunked(), promise.with_speculation()]
+        promise.all_findings()
+        if ON_GPU
+        else [promise.alone(), promise.overlapped(), promise.with_speculation()]
     )
     assert failures(findings) == []

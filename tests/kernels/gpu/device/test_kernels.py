@@ -3,34 +3,26 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.gpu.workload import QWEN3_TOKENS, batch_for
+from harness.synthetic import QWEN3_TRIAL, batch_for
 from sameseed.kernels.gpu import TritonKernels, attention, matmul
 from sameseed.kernels.operands import PAGE_TOKENS, Attention, KVCache
 from sameseed.kernels.reference import attended
 from sameseed.workers.check.kernels import TOLERANCES, TRIALS, compare_kernels, relative_error
-from sameseed.workers.check.trial import Shape
+from sameseed.workers.check.trial import TrialShape
 from tests.kernels.gpu.device.conftest import ON_GPU
 from tests.kernels.gpu.support import failures
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-QWEN3_8B = Shape(
-    rows=300,
-    width=4096,
-    outputs=6144,
-    heads=32,
-    kv_heads=8,
-    head_size=128,
-    context=5000,
-    vocabulary=QWEN3_TOKENS,
-)
 
 
 def cases():
     for index, (name, dtype) in enumerate(DTYPES.items()):
         if ON_GPU:
-            shapes = [Shape.ragged(index, rows=300, context=1500)] + [QWEN3_8B] * (dtype == torch.bfloat16)
+            shapes = [TrialShape.ragged(index, rows=300, context=1500)] + [QWEN3_TRIAL] * (
+                dtype == torch.bfloat16
+            )
         else:
-            shapes = [Shape.ragged(index + 3, rows=14, context=48)]
+            shapes = [TrialShape.ragged(index + 3, rows=14, context=48)]
         for seed, shape in enumerate(shapes, start=3 * index):
             for trial in TRIALS:
                 yield pytest.param(trial, dtype, shape, seed, id=f"{trial.name}-{name}-{shape.width}")
@@ -49,14 +41,13 @@ def normal(kernels, dtype, *size):
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 def test_every_matmul_tile_gives_the_same_bits(kernels, dtype):
-    float32 = dtype == torch.float32
-    tiles = matmul.FLOAT32_TILES if float32 else matmul.fitted(matmul.TENSOR_CORE_TILES, kernels.card)
+    tiles = matmul.tiles_for(kernels.card, dtype)
     rows = tiles[-1].rows * (matmul.BAND.value + 1) - 3  # a second band of row tiles, and a ragged one
     inputs, outputs = (4096, 1000) if ON_GPU else (70, 40)
     x, weight = normal(kernels, dtype, rows, inputs), kernels.pack(normal(kernels, dtype, outputs, inputs))
     results = [torch.full((rows, outputs), torch.nan, device=kernels.device) for _ in tiles]
     for tile, out in zip(tiles, results, strict=True):
-        matmul.launch(x, weight, out, tile, tile.programs(rows, outputs))
+        matmul.launch(x, weight, out, tile)
     assert all(result.equal(results[0]) for result in results)
     assert relative_error(results[0].cpu(), x.float().cpu() @ weight.data.float().cpu().T) < 1e-4
 

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from benchmarks.gpu.workload import Controls, Sampling, Scale
+from harness.synthetic import Controls, SamplerOperands
 from sameseed.kernels.gpu.sampler import noise
 from sameseed.kernels.gpu.sampler.noise import choose_noise, seed_exponential, token_words, watermark_uniform
 from sameseed.kernels.gpu.sampler.scores import score
@@ -17,7 +17,7 @@ from sameseed.kernels.operands import Watermark, Whole
 from sameseed.kernels.reference.sampler import truncated
 from sameseed.workers.check.kernels import compare_kernels
 from sameseed.workers.check.sampling import WatermarkTrial
-from sameseed.workers.check.trial import Shape
+from sameseed.workers.check.trial import TrialShape
 from tests.kernels.gpu.device.conftest import ON_GPU
 from tests.kernels.gpu.support import failures
 from tests.support.watermark_words import each_known_word
@@ -27,7 +27,7 @@ PLAIN = Controls(top_k=0, top_p=1, min_p=0, repetition=1, frequency=0, presence=
 
 
 def test_rows_of_several_tiles_match_the_reference(kernels):
-    shape = replace(Shape.ragged(0), rows=64 if ON_GPU else 6, vocabulary=VOCABULARY)
+    shape = replace(TrialShape.ragged(0), rows=64 if ON_GPU else 6, vocabulary=VOCABULARY)
     assert (
         failures(compare_kernels(kernels, torch.float32, shape, seed=1, batches=1, trials=[WatermarkTrial]))
         == []
@@ -42,12 +42,16 @@ def test_rows_of_several_tiles_match_the_reference(kernels):
         (3, False, {"top_p": 0.95}),
         (3, False, {"top_p": 0.99, "min_p": 0.05}),
         (3, False, {"top_p": 0}),
+        (3, True, {"top_p": 0.8}),
+        (0.01, False, {"top_p": 0.6}),
+        (0, False, {"top_p": 0.6}),
+        (1e-6, False, {"top_p": 0.31}),  # shallower than the first round's lowest edge
         (1, False, {"top_k": 1300, "top_p": 0.5, "temperature": 2}),  # more than a row has peaks
     ],
 )
 def test_exactly_the_right_tokens_survive(kernels, spread, ties, settings):
     controls = replace(PLAIN, **settings)
-    sampling = Sampling(Scale(vocabulary=VOCABULARY, context=8), 1, controls, kernels.device)
+    sampling = SamplerOperands(1, VOCABULARY, 8, controls, kernels.device)
     logits = spread * torch.randn(VOCABULARY, generator=torch.Generator().manual_seed(0))
     logits = logits.round() if ties else logits
     on_device = logits[None].to(kernels.device)
@@ -66,7 +70,7 @@ def write_words(noise_row, first_token, out):
 
 
 def noise_after(kernels, reply, watermark):
-    sampling = Sampling(Scale(vocabulary=32, context=len(reply) + 1), 1, PLAIN, kernels.device)
+    sampling = SamplerOperands(1, 32, len(reply) + 1, PLAIN, kernels.device)
     sampling.tables.history[0] = torch.tensor([31, *reply])
     sampling.tables.wholes[0, Whole.PROMPT_LENGTH] = 1
     sampling.rows.positions[0] = len(reply)
