@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# What the GPU report needs beside torch, Triton and transformers.
+GPU_PACKAGES := msgspec llguidance
+GPU_MACHINE ?= x86_64
 
-.PHONY: install serve test test-triton-floor test-gpu lint bench bench-gpu constraints
+.PHONY: install serve test test-triton-floor test-gpu lint bench bench-gpu gpu-report gpu-wheels constraints
 
 install: $(INSTALLED)
 
@@ -28,12 +31,24 @@ lint: install
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# These two use the machine's own Python, and need neither a network nor an installation.
+# These two use the machine's own Python, and need neither a network nor an installation of sameseed.
 test-gpu:
-	$(PYTHON) -m pytest -rs tests/kernels/gpu/device $(ARGS)
+	$(PYTHON) -m pytest tests/kernels/gpu/device $(ARGS)
 
-bench-gpu:
-	$(PYTHON) -m benchmarks.gpu
+gpu-report:
+	test ! -d .gpu-wheels || $(PYTHON) -m pip install --quiet --no-index --find-links .gpu-wheels --no-deps \
+		--upgrade --target .gpu-packages $(GPU_PACKAGES)
+	PYTHONPATH=.gpu-packages:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+bench-gpu: gpu-report
+
+# Run this where there is a network, and take .gpu-wheels along with the checkout.
+gpu-wheels:
+	for version in 3.11 3.12 3.13 3.14; do \
+		$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --constraint constraints.txt \
+			--python-version $$version $(foreach glibc,17 28 31,--platform manylinux_2_$(glibc)_$(GPU_MACHINE)) \
+			--dest .gpu-wheels $(GPU_PACKAGES) || exit; \
+	done
 
 # The oldest Triton that we support has another compiler, and .venv can hold only one.
 test-triton-floor: install

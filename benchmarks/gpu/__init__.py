@@ -1,1 +1,1 @@
-"""The Triton kernels against their peers, on random weights: `make bench-gpu`."""
+"""`make gpu-report`: checks and measures the GPU path on random weights, with no network and no Ray."""

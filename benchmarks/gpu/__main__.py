@@ -1,44 +1,66 @@
-"""Prints the tables. It needs torch, Triton, safetensors and transformers, and about 32 GB on the card."""
+"""Runs each part in a process of its own, so that a crash or a time-out loses only that part."""
 
-from collections.abc import Iterable
+import argparse
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
-import torch
-
-from benchmarks.gpu.measures import Bench, Result
-from benchmarks.gpu.workload import Scale
-from sameseed.kernels.gpu import TritonKernels
-from sameseed.kernels.interface import Kernels
-from sameseed.workers.model.loader import load_decoder
-from sameseed.workers.model.weights import RandomWeights
+# Each stage's parts run side by side, within its share of the time. Timings get the card to themselves.
+STAGES = [
+    (0.05, ["machine"]),
+    (0.40, ["kernels float32", "kernels float16", "kernels bfloat16", "promise", "stress", "released bits"]),
+    (0.15, ["tiles"]),
+    (0.15, ["peers"]),
+    (0.25, ["engine"]),
+]
+ERROR_LINES = 15
 
 
 def main() -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("This benchmark needs a GPU, and torch finds none.")
-    kernels = TritonKernels("cuda")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {kernels.arithmetic}")
-    report(kernels, Scale())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("gpu-report.md"))
+    parser.add_argument("--seconds", type=float, default=520, help="for the whole report")
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, in Triton's interpreter")
+    options = parser.parse_args()
+
+    deadline, failed = time.monotonic(), []
+    with options.output.open("w") as report, ThreadPoolExecutor(os.cpu_count()) as pool:
+
+        def write(text: str) -> None:
+            print(text, flush=True)
+            print(text, file=report, flush=True)
+
+        write("# GPU report" + (", at toy sizes in the interpreter" if options.toy else ""))
+        for share, parts in STAGES:
+            deadline += share * options.seconds  # what a stage leaves goes to the next
+            sections = pool.map(partial(run_part, deadline=deadline, toy=options.toy), parts)
+            for part, (passed, text) in zip(parts, sections, strict=True):
+                write(text)
+                failed += [] if passed else [part]
+        write(f"\nFAILED: {', '.join(failed)}." if failed else "\nEvery part passed.")
+    sys.exit(bool(failed))
 
 
-def report(kernels: Kernels, scale: Scale) -> None:
-    torch.manual_seed(0)
-    weights = RandomWeights(scale.dtype, kernels.device)
-    bench = Bench(load_decoder(scale.spec, weights, kernels, max(scale.context, scale.prompt)), scale)
-    print_table("Matmul", "cuBLAS", bench.matmul())
-    print_table("Attention", "SDPA", bench.attention())
-    print_table(f"Sampler, {scale.sequences} rows", "transformers", bench.sampler())
-    print_table(f"Step, {scale.context} tokens of context", "bandwidth floor", bench.step())
-
-
-def print_table(title: str, peer: str, results: Iterable[Result]) -> None:
-    print(f"\n| {title} | sameseed, us | {peer}, us | Ratio | Target |\n|---|---|---|---|---|")
-    for result in results:
-        ratio = result.seconds / result.peer_seconds
-        target = (
-            f"{result.target:.2f}: {'met' if ratio <= result.target else 'MISSED'}" if result.target else ""
+def run_part(part: str, deadline: float, toy: bool) -> tuple[bool, str]:
+    """Whether it passed, and its section of the report."""
+    start = time.monotonic()
+    command = [sys.executable, "-u", "-m", "benchmarks.gpu.parts", part]
+    environment = os.environ | {"TRITON_INTERPRET": str(int(toy))}
+    try:
+        done = subprocess.run(command, env=environment, capture_output=True, timeout=deadline - start)
+        output, errors, verdict = done.stdout, done.stderr, "FAILED" if done.returncode else "passed"
+    except subprocess.TimeoutExpired as late:
+        output, errors, verdict = late.stdout or b"", late.stderr or b"", "FAILED by running out of time"
+    section = f"\n## {part}: {verdict} ({time.monotonic() - start:.0f} s)\n{output.decode(errors='replace')}"
+    if verdict != "passed":
+        section += "".join(
+            f"\n    {line}" for line in errors.decode(errors="replace").splitlines()[-ERROR_LINES:]
         )
-        times = f"{result.seconds * 1e6:.1f} | {result.peer_seconds * 1e6:.1f}"
-        print(f"| {result.case} | {times} | {ratio:.3f} | {target} |", flush=True)
+    return verdict == "passed", section.rstrip()
 
 
 if __name__ == "__main__":

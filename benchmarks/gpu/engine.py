@@ -1,0 +1,142 @@
+"""The whole engine, started as a replica starts it, beside the least time that its memory traffic takes."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
+from random import Random
+
+import torch
+from msgspec import structs
+
+from benchmarks.gpu.peers import sampler_seconds
+from benchmarks.gpu.scale import Scale
+from benchmarks.gpu.tables import print_table, verdict
+from benchmarks.gpu.timing import bandwidth
+from harness.synthetic import WATERMARK, Controls, vocabulary_of
+from sameseed.core.messages import Request
+from sameseed.core.settings import Settings
+from sameseed.kernels.interface import KernelCalls, Kernels
+from sameseed.workers.check.promise import EVERY_SETTING
+from sameseed.workers.check.suites import check_briefly
+from sameseed.workers.engine import Engine
+from sameseed.workers.running.sizing import choose_sizes
+
+_seeds = count()
+
+
+class GraphClock:
+    """Kernels that note when each of their graphs starts and ends on the card."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self.spans: list[list[torch.cuda.Event]] = []
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._kernels, name)
+
+    def capture(self, calls: KernelCalls) -> KernelCalls:
+        replay = self._kernels.capture(calls)
+
+        def timed() -> None:
+            self.spans.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
+            self.spans[-1][0].record()
+            replay()
+            self.spans[-1][1].record()
+
+        return timed if self._kernels.device.type == "cuda" else replay
+
+    def idle_share(self) -> float:
+        """Of the time from the first graph to the last. Copies between graphs count as idle."""
+        if not self.spans:
+            return float("nan")
+        self.spans[-1][1].synchronize()
+        busy = sum(start.elapsed_time(end) for start, end in self.spans)
+        return 1 - busy / self.spans[0][0].elapsed_time(self.spans[-1][1])
+
+
+def measure(kernels: Kernels, scale: Scale) -> None:
+    print_table(["Engine", "Measured", "Beside", "Target"], _rows(kernels, scale))
+
+
+def _rows(kernels: Kernels, scale: Scale) -> Iterator[list[str]]:
+    bytes_a_second, (sampler, _) = bandwidth(kernels, scale), sampler_seconds(kernels, scale, Controls())
+    decoder, vocabulary, clock = scale.decoder(kernels), vocabulary_of(scale.vocabulary), GraphClock(kernels)
+    start = time.perf_counter()
+    check_briefly(decoder, vocabulary, WATERMARK, 2 * scale.prompt)
+    sizes = choose_sizes(Settings(), decoder, 2 * scale.prompt)
+    engine = Engine(replace(decoder, kernels=clock), vocabulary, sizes, WATERMARK)
+    engine.runner.warm_up()
+    started = time.perf_counter() - start
+    yield ["Checking and capturing at the start", f"{started:.1f} s", f"{sizes.pages:,} KV pages", ""]
+
+    # A step reads each weight but the embedding table, and each key and value.
+    weights = decoder.weight_bytes - (decoder.embedding is not decoder.head) * decoder.embedding.data.nbytes
+    for sequences in (1, scale.sequences, 4 * scale.sequences):
+        step, idle = _decoding(engine, clock, scale, sequences)
+        floor = (weights + sequences * scale.context * decoder.cache_bytes_per_token) / bytes_a_second
+        judged = sequences == scale.sequences
+        yield [
+            f"A step of {sequences} x {scale.context} tokens",
+            f"{step * 1e3:.2f} ms, {sequences / step:,.0f} tokens/s",
+            f"{step / floor:.2f} times the floor of {floor * 1e3:.2f} ms",
+            verdict("1.25", step <= 1.25 * floor) if judged else "",
+        ]
+        yield ["The card idle in those steps", f"{idle:.1%}", "", verdict("3%", idle < 0.03)]
+        if judged:
+            share = f"{sampler / step:.1%} of that step"
+            yield [
+                "Every sampling control",
+                f"{sampler * 1e6:.0f} us",
+                share,
+                verdict("3%", sampler < 0.03 * step),
+            ]
+
+    for prompt in (scale.context // 8, scale.context, scale.prompt):
+        first_token = min(_seconds_for(engine, [_request(scale, prompt, 1)]) for _ in range(3))
+        yield [f"First token of a {prompt}-token prompt", f"{first_token * 1e3:.1f} ms", "", ""]
+
+    clock.spans.clear()
+    replies = [Random(n).randint(scale.reply, 6 * scale.reply) for n in range(8 * scale.sequences)]
+    seconds = _seconds_for(engine, [_request(scale, scale.context // 4, reply) for reply in replies])
+    idle = clock.idle_share()
+    case = f"{len(replies)} requests of {scale.context // 4} tokens, with replies of any length"
+    yield [
+        case,
+        f"{sum(replies) / seconds:,.0f} reply tokens/s",
+        f"{idle:.1%} idle",
+        verdict("3%", idle < 0.03),
+    ]
+
+
+def _decoding(engine: Engine, clock: GraphClock, scale: Scale, sequences: int) -> tuple[float, float]:
+    """The time of a step, and the card's idle share, while the contexts grow through `scale.context`."""
+    steps = scale.reply
+    prefill_steps = sequences * scale.context // (engine.sizes.step_tokens - sequences) + 2
+    prompt = max(1, scale.context - (prefill_steps + steps) // 2)
+    requests = [_request(scale, prompt, prefill_steps + steps + 2) for _ in range(sequences)]
+    for request in requests:
+        engine.submit(engine.prepare(request))
+    while len(engine.step()) < sequences:
+        pass
+    clock.spans.clear()
+    start = time.perf_counter()
+    tokens = sum(len(engine.step()) for _ in range(steps))
+    step, idle = (time.perf_counter() - start) / steps, clock.idle_share()
+    if tokens != steps * sequences:
+        raise SystemExit(f"{sequences} sequences got only {tokens} tokens in {steps} steps.")
+    for request in requests:
+        engine.cancel(request.id)
+    return step, idle
+
+
+def _seconds_for(engine: Engine, requests: list[Request]) -> float:
+    start = time.perf_counter()
+    engine.complete(requests)
+    return time.perf_counter() - start
+
+
+def _request(scale: Scale, prompt: int, reply: int) -> Request:
+    seed, sampling = next(_seeds), structs.replace(EVERY_SETTING, watermarking=True)
+    tokens = tuple(Random(seed).choices(range(scale.vocabulary), k=prompt))
+    return Request(id=str(seed), prompt=tokens, seed=seed, max_tokens=reply, sampling=sampling)
