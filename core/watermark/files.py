@@ -1,4 +1,4 @@
-"""Read the input of `sameseed detect`: a reply's text or token ids, however an editor or shell saved it."""
+"""The input of `sameseed detect`: replies as text or token ids, however an editor or shell saved them."""
 
 import json
 import re
@@ -6,6 +6,9 @@ import unicodedata
 from typing import Literal
 
 from sameseed.core.errors import RequestError
+from sameseed.core.watermark.records import Record, find_records
+
+ReadAs = Literal["auto", "text", "ids"]
 
 # A few invalid UTF-8 bytes are read as Windows-1252. More than this share means an encoding we do not guess.
 MAX_STRAY_SHARE = 0.1
@@ -16,19 +19,42 @@ NUMBER = re.compile(r'[\["]*-?[0-9.]+[\]"]*|\[\]')
 TOKEN_ID = re.compile(r'"?([0-9]{1,10})(\.0)?"?')
 
 
-def read_reply(data: bytes, read_as: Literal["auto", "text", "ids"], encoding: str | None) -> str | list[int]:
-    """Text, or ids: as separated numbers, a JSON array, or the one `token_ids` field of a JSON document."""
-    text = re.sub(r"\r+\n|\r", "\n", _decode(data, encoding)).removeprefix("\ufeff").removesuffix("\x1a")
+def read_replies(data: bytes, read_as: ReadAs, encoding: str | None) -> list[Record]:
+    text = re.sub(r"\r+\n|\r", "\n", _decode(data, encoding)).removesuffix("\x1a")
+    text = re.sub(r"(?m)^\ufeff", "", text)  # files that were joined keep each one's byte order mark
     if not text.strip():
         raise RequestError("it is empty")
+    records = [] if read_as == "text" else find_records(FENCE_OR_COMMENT.sub("", text))
+    if not records:
+        return [Record({}, _one_reply(text, read_as))]
+    return [Record(record.place, _reply_of(record, read_as)) for record in records]
+
+
+def _one_reply(text: str, read_as: ReadAs) -> str | list[int]:
+    """Text, or ids: as separated numbers, a JSON array, or a `token_ids` field anywhere in the text."""
     if read_as != "text":
         fields = IDS_FIELD.findall(text)
         if len(fields) > 1:
-            raise RequestError(f"it has {len(fields)} token_ids fields; give one reply at a time")
+            raise RequestError(f"it has {len(fields)} token_ids fields; give each reply a line of JSONL")
         items = _items(fields[0] if fields else text)
         # A damaged list of ids must be refused. Scored as text, it would pass for unmarked.
         if fields or read_as == "ids" or 2 * sum(bool(NUMBER.fullmatch(item)) for item in items) > len(items):
             return [_token_id(item) for item in items or [""]]
+    return _tidy(text)
+
+
+def _reply_of(record: Record, read_as: ReadAs) -> str | list[int] | None:
+    try:
+        if isinstance(record.reply, list):
+            return [_token_id(str(item)) for item in record.reply]
+        if record.reply is not None and read_as == "ids":
+            raise RequestError("it has text, but no token_ids")
+    except RequestError as error:
+        raise RequestError(f"line {record.place.get('line', 1)}: {error}") from None
+    return record.reply and _tidy(record.reply)
+
+
+def _tidy(text: str) -> str:
     # Editors and web pages add decomposed accents, no-break spaces and trailing whitespace. Models rarely do.
     return unicodedata.normalize("NFC", text).replace("\xa0", " ").rstrip()
 

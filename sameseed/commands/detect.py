@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 import typer
@@ -11,6 +11,9 @@ from sameseed.core.errors import RequestError, SetupError
 from sameseed.core.settings.catalog import CATALOG
 from sameseed.core.settings.configuration import load_settings, read_environment
 
+if TYPE_CHECKING:
+    from sameseed.core.watermark import Detector
+
 
 def _setting(name: str) -> Any:
     info = CATALOG[name]
@@ -18,7 +21,9 @@ def _setting(name: str) -> Any:
 
 
 def detect(
-    file: Annotated[str, typer.Argument(help="A reply's text or token ids. - reads standard input.")],
+    file: Annotated[
+        str, typer.Argument(help="A reply's text or token ids, or JSONL of several. - reads standard input.")
+    ],
     model: Annotated[
         str | None, typer.Option(help="The model's hub name or folder, for its tokenizer.")
     ] = None,
@@ -33,10 +38,10 @@ def detect(
     ] = "auto",
     encoding: Annotated[str | None, typer.Option(help="The file's encoding, if not Unicode.")] = None,
 ) -> None:
-    """Look for a watermark in one reply, and print the result as JSON. Loads no model weights."""
+    """Look for a watermark in each reply, and print its result as a line of JSON. Loads no model weights."""
     from sameseed.core.checkpoint import open_checkpoint
     from sameseed.core.watermark import Detector
-    from sameseed.core.watermark.files import read_reply
+    from sameseed.core.watermark.files import read_replies
 
     flags = {
         "model": model,
@@ -49,17 +54,24 @@ def detect(
     settings = load_settings(config, {name: text for name, text in flags.items() if text is not None})
     detector = Detector(settings)
     try:
-        reply = read_reply(
-            sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes(), read_as, encoding
-        )
-        if not isinstance(reply, str):
-            detection = detector.detect(reply)
-        elif model or config or "model" in read_environment():
+        data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+        records = read_replies(data, read_as, encoding)
+        tokenizer = None
+        if any(isinstance(record.reply, str) for record in records):
+            if not (model or config or "model" in read_environment()):
+                # The default model's tokenizer would silently miss another model's watermark.
+                raise RequestError("it holds text, so give --model, whose tokenizer is needed")
             tokenizer = open_checkpoint(settings.model, settings.revision).load_tokenizer()
-            detection = detector.detect_text(reply, tokenizer)
-        else:  # the default model's tokenizer would silently miss another model's watermark
-            raise RequestError("it holds text, so give --model, whose tokenizer is needed")
+        results = [_result(record.reply, detector, tokenizer) for record in records]
     except (OSError, RequestError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise SetupError(f"{'standard input' if file == '-' else repr(file)}: {reason}") from None
-    print(msgspec.json.encode(detection).decode())
+    for record, result in zip(records, results, strict=True):
+        print(msgspec.json.encode(record.place | result).decode())
+
+
+def _result(reply: str | list[int] | None, detector: "Detector", tokenizer: Any) -> dict[str, Any]:
+    if reply is None:
+        return {"error": "It has neither text nor token ids."}
+    detection = detector.detect_text(reply, tokenizer) if isinstance(reply, str) else detector.detect(reply)
+    return msgspec.structs.asdict(detection)
