@@ -27,6 +27,7 @@ def fingerprint(
     given = {name: getattr(settings, name) for name in names_in(Scope.FINGERPRINT)}
     given = {name: value for name, value in given.items() if value != CATALOG[name].default}
     # These count by what they resolve to: the same files under another name give the same replies.
+    context = checkpoint.context_length(settings.max_model_len)
     resolved = {
         "model": spec,
         "revision": checkpoint.revision,
@@ -34,9 +35,11 @@ def fingerprint(
         "device": device,
         "kernels": kernels,
         "dtype": dtype,
-        "max_model_len": checkpoint.context_length(settings.max_model_len),
+        "max_model_len": context,
         "watermark_key_file": None,  # the keys are mixed in below
     }
+    if corrections := checkpoint.corrections(context):
+        resolved["corrections"] = corrections
     parts = [RULES_VERSION, given | resolved, {name: _version(name) for name in _LIBRARIES}]
     material = json.dumps(msgspec.to_builtins(parts, str_keys=True), sort_keys=True).encode()
     if keys := read_keys(settings):

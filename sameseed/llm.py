@@ -32,6 +32,8 @@ from sameseed.local_backend import LocalBackend
 
 Messages = Sequence[Mapping[str, Any]]
 
+_engine_processes: set[int] = set()  # the id of this process, or of the one it was forked from, once it loads
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -58,12 +60,14 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
+        _refuse_a_forked_child()
         from sameseed.workers.startup import load_engine  # it imports torch, which takes seconds
 
         self._settings = make_settings(model=os.fspath(model), **settings)
         refuse_outside(self._settings, Scope.LLM, "in LLM, which is one engine with no server")
         checkpoint = open_checkpoint(self._settings.model, self._settings.revision, weights=True)
         served = ServedModel(self._settings, checkpoint)
+        _engine_processes.add(os.getpid())
         self._engine = load_engine(self._settings, checkpoint)
         self._service = Service(served, LocalBackend(self._engine))
         # The service needs an event loop, and the caller's thread may already run one, as a notebook's does.
@@ -116,6 +120,7 @@ class LLM:
         return fields
 
     def _run(self, query: Query, fields: Fields) -> list[Reply]:
+        _refuse_a_forked_child()
         if unknown := fields.finish():
             warnings.warn(f"Unknown fields: {', '.join(unknown)}", stacklevel=3)
         call = asyncio.run_coroutine_threadsafe(self._answer(query), self._loop)
@@ -130,6 +135,15 @@ class LLM:
             async for outputs in generation:
                 answer.absorb(outputs)
         return answer
+
+
+def _refuse_a_forked_child() -> None:
+    """A fork has none of the threads of the engine or of torch, and would wait for them for ever."""
+    if _engine_processes - {os.getpid()}:
+        raise RuntimeError(
+            "This process was forked from one that had loaded an LLM, and cannot run one. Start it with "
+            'multiprocessing.get_context("spawn") and make the LLM there, or share one LLM among threads.'
+        )
 
 
 def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:

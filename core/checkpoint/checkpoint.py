@@ -1,36 +1,28 @@
 """A model's files, from the hub or a folder, pinned to one revision."""
 
+import codecs
 import hashlib
-import json
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from sameseed.core.checkpoint import files
+from sameseed.core.checkpoint.fields import ConfigFields, WeightIndex
 from sameseed.core.checkpoint.file_hashes import file_hash
+from sameseed.core.checkpoint.files import Json, checked, read_json
+from sameseed.core.checkpoint.generation import Generation, read_generation
+from sameseed.core.checkpoint.pretrained_tokenizer import PretrainedTokenizer, load_pretrained
 from sameseed.core.errors import SetupError
 
-WEIGHTS = "model.safetensors"
-WEIGHT_INDEX = "model.safetensors.index.json"
-SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-    WEIGHT_INDEX,
-)
+# With the weights, these make a folder's revision. Batch outputs store it, so the list must not change.
+_HASHED = (*files.SMALL_FILES, *files.OLDER_TOKENIZER, "chat_template.json")
 # transformers' default context lengths, for configs that state none (Gemma 3's do not).
 UNSTATED_CONTEXTS = {"gemma3": 131072, "gemma3_text": 131072, "gpt2": 1024}
+LONGEST_CONTEXT = 2**24  # beyond it, float32 cannot tell one position from the next
+_HOW_TO_MERGE = "merge it with PEFT's merge_and_unload(), and serve the saved result"
 
 
 @dataclass(frozen=True)
@@ -38,42 +30,65 @@ class Checkpoint:
     name: str
     folder: Path
     revision: str  # the hub's commit, or a hash of a folder's content
-    config: dict[str, Any] = field(repr=False, compare=False)
-    generation_config: dict[str, Any] = field(repr=False, compare=False)
+    config: Json = field(repr=False, compare=False)
+    generation: Generation = field(repr=False, compare=False)
 
     @property
-    def text_config(self) -> dict[str, Any]:
+    def text_config(self) -> Json:
         """The language model's part of the config, which multimodal checkpoints nest."""
         return self.config | (self.config.get("text_config") or {})
 
-    def read_json(self, name: str) -> dict[str, Any]:
-        """One of the model's JSON files; empty if it has no such file."""
-        return _read_json(self.folder / name)
-
     def weight_files(self) -> list[Path]:
-        files = [self.folder / name for name in _weight_names(self.folder)]
-        for file in files:
-            if not file.is_file():
-                raise SetupError(f"model {self.name!r} lacks {file.name}: its weights must be safetensors")
-        return files
+        names = _weight_names(self.folder)
+        for name in names:
+            if not (self.folder / name).is_file():
+                _refuse_an_adapter(self.name, self.folder)
+                if name == files.WEIGHTS:
+                    raise SetupError(f"model {self.name!r} lacks {name}: its weights must be safetensors")
+                raise SetupError(f"model {self.name!r} lacks {name}, of weight_map in {files.WEIGHT_INDEX}")
+        return [self.folder / name for name in names]
 
     def context_length(self, max_model_len: int | None = None) -> int:
         own = _own_context_length(self.text_config)
-        if own is None:
-            if max_model_len is None:
-                raise SetupError(f"model {self.name!r} does not state its context length: set max_model_len")
-            return max_model_len
-        if max_model_len is not None and max_model_len > own:
+        if own and max_model_len and max_model_len > own:
             raise SetupError(f"max_model_len is {max_model_len}, above the model's context length of {own}")
-        return max_model_len or own
+        if length := max_model_len or (own if own and own <= LONGEST_CONTEXT else None):
+            return length
+        problem = f"and the RoPE's factor give a context of {own} tokens" if own else "is not stated"
+        raise SetupError(
+            f"{self.folder / files.CONFIG}: max_position_embeddings {problem}: set max_model_len"
+        )
 
     def load_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer  # slow to import, and the engine does not need it
+        return self._pretrained.tokenizer
 
-        try:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        except Exception as error:  # the Rust library raises bare Exceptions
-            raise SetupError(f"cannot load the tokenizer of {self.name!r}: {_first_line(error)}") from error
+    def corrections(self, context: int) -> Json:
+        """What shapes replies here but did not in the first release. It is empty for most models."""
+        templates = files.matching(self.folder, files.TEMPLATES)
+        found = {
+            "generation": self.generation.beyond_sampling(context),
+            "tokenizer": self._pretrained.corrected,
+            "template": any(path.read_bytes().startswith(codecs.BOM_UTF8) for path in templates),
+        }
+        return {name: value for name, value in found.items() if value}
+
+    def warnings(self) -> Iterator[str]:
+        """What transformers would act on, and we do not."""
+        if ignored := self.generation.ignored:
+            yield f"{self.folder / self.generation.file}: these are not applied: {', '.join(ignored)}."
+        if (self.folder / files.ADAPTER_CONFIG).exists():
+            yield (
+                f"{self.folder / files.ADAPTER_CONFIG}: this PEFT adapter is not applied, and the full "
+                f"weights beside it are served. If they do not include it, {_HOW_TO_MERGE}."
+            )
+        if "AutoModelForCausalLM" in (self.config.get("auto_map") or {}):
+            yield f"{self.folder / files.CONFIG}: the code in auto_map is not run; model_type decides."
+        if files.WEIGHTS not in _weight_names(self.folder) and (self.folder / files.WEIGHTS).exists():
+            yield f"{self.folder / files.WEIGHTS} is not read, since {files.WEIGHT_INDEX} names other files."
+
+    @cached_property
+    def _pretrained(self) -> PretrainedTokenizer:
+        return load_pretrained(self.folder, self.config.get("model_type") or "")
 
 
 def open_checkpoint(model: str, revision: str | None = None, *, weights: bool = False) -> Checkpoint:
@@ -82,87 +97,66 @@ def open_checkpoint(model: str, revision: str | None = None, *, weights: bool = 
     path = os.path.expanduser(model)  # noqa: PTH111
     is_folder = os.path.isdir(path)  # noqa: PTH112
     if is_folder:
-        folder, found = Path(path).resolve(), _hash_folder(Path(path))
+        folder = Path(path).resolve()
+        found = _hash_folder(folder)
         if revision not in (None, found):
             raise SetupError(f"revision {revision!r} is not that of the files in {model!r}, which is {found}")
+    elif model.startswith(("/", ".", "~")):
+        raise SetupError(f"model {model!r} is not a folder")
     else:
-        with _no_progress_bars():
-            folder = _download(model, revision, SMALL_FILES)
+        folder = _download(model, revision, weights)
         found = folder.name
-    config = _read_json(folder / "config.json")
+    config = read_json(folder / files.CONFIG)
     if not config:
+        _refuse_an_adapter(model, folder)
         raise SetupError(f"model {model!r} has no config.json")
-    checkpoint = Checkpoint(model, folder, found, config, _read_json(folder / "generation_config.json"))
+    checked(config, ConfigFields, folder / files.CONFIG)
+    checkpoint = Checkpoint(model, folder, found, config, read_generation(folder, config))
     if weights:
-        missing = [name for name in _weight_names(folder) if not (folder / name).is_file()]
-        if missing and not is_folder:
-            _download(model, found, missing)
         checkpoint.weight_files()
     return checkpoint
 
 
-def _download(model: str, revision: str | None, files: Sequence[str]) -> Path:
-    """Download `files`. If the hub is unreachable, huggingface_hub falls back to its local cache."""
-    from huggingface_hub import errors, snapshot_download
+def _download(model: str, revision: str | None, weights: bool) -> Path:
+    from sameseed.core.checkpoint.hub import fetch  # slow to import
 
-    if model.startswith(("/", ".", "~")):
-        raise SetupError(f"model {model!r} is not a folder")
-    try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=list(files)))
-    except errors.GatedRepoError as error:
-        raise SetupError(f"model {model!r} is gated: ask for access on the hub and set HF_TOKEN") from error
-    except errors.RevisionNotFoundError as error:
-        raise SetupError(f"model {model!r} has no revision {revision!r}") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise SetupError(f"model {model!r} is neither a folder nor a model on the hub") from error
-    except Exception as error:  # the hub's HTTP library, and so its errors, change between versions
-        reason = _first_line(error.__cause__ or error)
-        raise SetupError(f"model {model!r} is not a folder and cannot be downloaded: {reason}") from error
+    def can_start(folder: Path) -> bool:
+        return (folder / files.CONFIG).is_file() and files.has_tokenizer(folder)
+
+    folder = fetch(model, revision, files.SMALL_FILES, can_start)
+    if not files.has_tokenizer(folder):
+        fetch(model, folder.name, files.OLDER_TOKENIZER, can_start)
+    if weights and (missing := [name for name in _weight_names(folder) if not (folder / name).is_file()]):
+        fetch(model, folder.name, missing, lambda _: False)
+    return folder
 
 
-@contextmanager
-def _no_progress_bars() -> Iterator[None]:
-    from huggingface_hub.utils.tqdm import (
-        are_progress_bars_disabled,
-        disable_progress_bars,
-        enable_progress_bars,
-    )
-
-    with ExitStack() as stack:
-        if not are_progress_bars_disabled():
-            disable_progress_bars()
-            stack.callback(enable_progress_bars)
-        yield
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError) as error:
-        raise SetupError(f"cannot read {path}: {_first_line(error)}") from error
-    if not isinstance(content, dict):
-        raise SetupError(f"cannot read {path}: it is not a JSON object")
-    return content
+def _refuse_an_adapter(model: str, folder: Path) -> None:
+    if adapter := read_json(folder / files.ADAPTER_CONFIG):
+        base = adapter.get("base_model_name_or_path")
+        raise SetupError(
+            f"{model!r} is a PEFT adapter, not a whole model ({files.ADAPTER_CONFIG} gives its base as "
+            f"{base!r}): {_HOW_TO_MERGE}"
+        )
 
 
 def _weight_names(folder: Path) -> list[str]:
-    return sorted(set(_read_json(folder / WEIGHT_INDEX).get("weight_map", {}).values())) or [WEIGHTS]
+    index = checked(read_json(folder / files.WEIGHT_INDEX), WeightIndex, folder / files.WEIGHT_INDEX)
+    return sorted(set(index.weight_map.values())) or [files.WEIGHTS]
 
 
 def _hash_folder(folder: Path) -> str:
     digest = hashlib.sha256()
-    small = sorted(path for pattern in SMALL_FILES for path in folder.glob(pattern))
     try:
-        for path in filter(Path.is_file, [*small, *(folder / name for name in _weight_names(folder))]):
+        paths = [*files.matching(folder, _HASHED), *(folder / name for name in _weight_names(folder))]
+        for path in filter(Path.is_file, paths):
             digest.update(path.name.encode() + file_hash(path))
     except OSError as error:
         raise SetupError(f"cannot read {error.filename}: {error.strerror}") from error
     return digest.hexdigest()[:40]
 
 
-def _own_context_length(config: dict[str, Any]) -> int | None:
+def _own_context_length(config: Json) -> int | None:
     length = config.get("max_position_embeddings") or config.get("n_positions")
     if not length:
         return UNSTATED_CONTEXTS.get(str(config.get("model_type")))
@@ -174,7 +168,3 @@ def _own_context_length(config: dict[str, Any]) -> int | None:
     if kind == "linear" and not str(config.get("model_type")).startswith("gemma3"):
         return int(length * factor)
     return int(length)
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

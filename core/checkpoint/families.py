@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from sameseed.core.checkpoint.fields import ArchitectureFields
+from sameseed.core.checkpoint.files import CONFIG, checked
 from sameseed.core.errors import SetupError
 
 FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3_text", "gpt2")
@@ -10,6 +12,11 @@ FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gemma2", "gemma3
 def check_supported(config: dict[str, Any]) -> None:
     family = config.get("model_type")
     if family not in FAMILIES:
-        raise SetupError(f"the model family {family!r} is not supported; these are: {', '.join(FAMILIES)}")
+        known = ", ".join(FAMILIES)
+        raise SetupError(f"{CONFIG}: model_type: the family {family!r} is not supported; these are: {known}")
     if config.get("quantization_config"):
-        raise SetupError("quantized models are not supported: use bfloat16, float16 or float32 weights")
+        raise SetupError(
+            f"{CONFIG}: quantization_config: quantized models are not supported; "
+            "use bfloat16, float16 or float32 weights"
+        )
+    checked(config, ArchitectureFields, CONFIG)

@@ -1,15 +1,23 @@
 """The bytes of every token (its *piece*). Detokenizing, stop strings, bans and grammars need no more."""
 
 import hashlib
-import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from pathlib import Path
 
 import msgspec
 
-from sameseed.core.checkpoint import Checkpoint
+from sameseed.core.checkpoint import Checkpoint, files
+from sameseed.core.checkpoint.fields import (
+    AddedToken,
+    DeclaredTokens,
+    TokenizerFields,
+    TokenizerModel,
+    TokenizerStep,
+)
+from sameseed.core.checkpoint.files import checked, read_json
+from sameseed.core.checkpoint.generation import listed
 from sameseed.core.errors import SetupError
 
 BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -32,21 +40,17 @@ class Vocabulary:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Vocabulary":
-        tokenizer = checkpoint.read_json("tokenizer.json") or _converted_tokenizer(checkpoint)
-        declared = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json(
-            "tokenizer_config.json"
-        )
-        try:
-            added = _added_tokens(tokenizer, declared)
-            ids = _model_ids(tokenizer["model"]) | {token["content"]: token["id"] for token in added}
-            pieces = _pieces(tokenizer, ids, added)[: checkpoint.text_config.get("vocab_size")]
-        except (KeyError, TypeError) as error:
-            raise SetupError(f"the tokenizer of {checkpoint.name!r} is malformed: {error!r}") from error
-        named = {key: ids[name] for key in NAMED_TOKENS if (name := _name(declared.get(key))) in ids}
-        special = {token["id"] for token in added if token.get("special")} | set(named.values())
-        configs = (checkpoint.config, checkpoint.text_config, checkpoint.generation_config)
-        ends = [named.get("eos_token"), *(config.get("eos_token_id") for config in configs)]
-        return cls(pieces, frozenset(special), frozenset(token for end in ends for token in _listed(end)))
+        tokenizer, declared = _read_tokenizer(checkpoint), _read_declared(checkpoint.folder)
+        added: dict[int, AddedToken] = {token.id: token for token in tokenizer.added_tokens or ()}
+        added |= declared.added_tokens_decoder or {}
+        ids = _model_ids(tokenizer.model) | {token.content: id_ for id_, token in added.items()}
+        pieces = _pieces(tokenizer, ids, added)[: checkpoint.text_config.get("vocab_size")]
+        named = {key: ids[name] for key in NAMED_TOKENS if (name := _name(getattr(declared, key))) in ids}
+        special = {id_ for id_, token in added.items() if token.special} | set(named.values())
+        ends = [*listed(named.get("eos_token")), *checkpoint.generation.end_tokens]
+        for config in (checkpoint.config, checkpoint.text_config):
+            ends += listed(config.get("eos_token_id"))
+        return cls(pieces, frozenset(special), frozenset(ends))
 
     @cached_property
     def digest(self) -> bytes:
@@ -86,49 +90,45 @@ class Vocabulary:
         return {piece: token for token, piece in enumerate(self.pieces)}
 
 
-def _converted_tokenizer(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The content of tokenizer.json for a model that has only the older tokenizer files."""
-    if not any((checkpoint.folder / name).exists() for name in ("tokenizer.model", "vocab.json")):
-        raise SetupError(f"model {checkpoint.name!r} has no tokenizer.json")
-    backend = getattr(checkpoint.load_tokenizer(), "backend_tokenizer", None)
-    if backend is None:
-        raise SetupError(f"the tokenizer of {checkpoint.name!r} cannot be converted to a tokenizer.json")
-    return dict(json.loads(backend.to_str()))
+def _read_tokenizer(checkpoint: Checkpoint) -> TokenizerFields:
+    path = checkpoint.folder / files.TOKENIZER
+    if path.is_file():
+        return checked(read_json(path), TokenizerFields, path)
+    converted = checkpoint.load_tokenizer().backend_tokenizer  # from the older tokenizer files
+    return msgspec.json.decode(converted.to_str(), type=TokenizerFields)
 
 
-def _model_ids(model: dict[str, Any]) -> dict[str, int]:
-    vocab = model["vocab"]
+def _read_declared(folder: Path) -> DeclaredTokens:
+    declared: files.Json = {}
+    for path in (folder / files.SPECIAL_TOKENS, folder / files.TOKENIZER_CONFIG):
+        declared |= read_json(path)
+        tokens = checked(declared, DeclaredTokens, path)
+    return tokens
+
+
+def _model_ids(model: TokenizerModel) -> dict[str, int]:
+    vocab = model.vocab
     return vocab if isinstance(vocab, dict) else {name: token for token, (name, _score) in enumerate(vocab)}
 
 
-def _added_tokens(tokenizer: dict[str, Any], declared: dict[str, Any]) -> list[dict[str, Any]]:
-    added = {token["id"]: token for token in tokenizer.get("added_tokens") or ()}
-    for key, token in (declared.get("added_tokens_decoder") or {}).items():
-        added[int(key)] = token | {"id": int(key)}
-    return list(added.values())
-
-
-def _pieces(tokenizer: dict[str, Any], ids: dict[str, int], added: list[dict[str, Any]]) -> list[bytes]:
-    kinds = set(_decoder_kinds(tokenizer.get("decoder") or tokenizer.get("pre_tokenizer") or {}))
+def _pieces(tokenizer: TokenizerFields, ids: dict[str, int], added: dict[int, AddedToken]) -> list[bytes]:
+    kinds = set((tokenizer.decoder or tokenizer.pre_tokenizer or TokenizerStep()).kinds())
     to_bytes: Callable[[str], bytes]
     if "ByteLevel" in kinds:
         to_bytes, literal = _byte_level_piece, added
     elif kinds & {"Metaspace", "ByteFallback", "Replace"}:
-        to_bytes, literal = _sentencepiece_piece, [token for token in added if token.get("special")]
+        to_bytes, literal = (
+            _sentencepiece_piece,
+            {id_: token for id_, token in added.items() if token.special},
+        )
     else:
-        raise SetupError("the model's tokenizer is neither byte-level BPE nor SentencePiece")
-    pieces = [b""] * (max(ids.values()) + 1)
+        raise SetupError(f"{files.TOKENIZER}: decoder: it is neither byte-level BPE nor SentencePiece")
+    pieces = [b""] * (max([*ids.values(), *added]) + 1)
     for name, token in ids.items():
         pieces[token] = to_bytes(name)
-    for entry in literal:
-        pieces[entry["id"]] = entry["content"].encode()
+    for token, entry in literal.items():
+        pieces[token] = entry.content.encode()
     return pieces
-
-
-def _decoder_kinds(decoder: dict[str, Any]) -> Iterator[str]:
-    yield decoder.get("type", "")
-    for inner in decoder.get("decoders") or decoder.get("pretokenizers") or ():
-        yield from _decoder_kinds(inner)
 
 
 # Byte-level BPE writes the bytes that Latin-1 cannot print as U+0100 and up.
@@ -147,9 +147,5 @@ def _sentencepiece_piece(name: str) -> bytes:
     return bytes.fromhex(byte[1]) if byte else name.replace("▁", " ").encode()
 
 
-def _name(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token
-
-
-def _listed(ids: int | list[int] | None) -> list[int]:
-    return [] if ids is None else ids if isinstance(ids, list) else [ids]
+def _name(token: str | AddedToken | None) -> str | None:
+    return token.content if isinstance(token, AddedToken) else token

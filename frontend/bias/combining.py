@@ -19,8 +19,15 @@ PRESET_KEYS = ("logit_bias", "ban_scripts")
 
 
 class BiasCombiner:
-    def __init__(self, vocabulary: Vocabulary, presets: Mapping[str, Mapping[str, Any]]) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        presets: Mapping[str, Mapping[str, Any]],
+        model_biases: Mapping[int, float] | None = None,
+    ) -> None:
+        """`model_biases`, by token, lie under every request's."""
         self._vocabulary = vocabulary
+        self._models_own = self._pack_models_own(model_biases or {})
         self._presets = {name: self._load_preset(name, preset) for name, preset in presets.items()}
         self._merge_shared = lru_cache(maxsize=32)(self._merge)
 
@@ -37,7 +44,9 @@ class BiasCombiner:
             known = ", ".join(map(repr, self._presets)) or "none"
             message = f"logit_bias_preset {preset[:64]!r} is unknown. This server has: {known}"
             raise RequestError(message, "logit_bias_preset")
-        lists = tuple(bias for bias in (None if preset is None else self._presets[preset], inline) if bias)
+        lists = tuple(
+            filter(None, (self._models_own, None if preset is None else self._presets[preset], inline))
+        )
         scripts = tuple(sorted(set(ban_scripts)))
         if allowed_token_ids is not None:
             return self._merge(lists, scripts, self._not_allowed(allowed_token_ids))
@@ -70,6 +79,18 @@ class BiasCombiner:
         others = np.ones(size, np.bool_)
         others[np.array(allowed, np.int64)] = False
         return others
+
+    def _pack_models_own(self, biases: Mapping[int, float]) -> PackedBias | None:
+        values = np.zeros(self._vocabulary.size)
+        tokens = [token for token in biases if token < len(values)]  # the others are never sampled
+        values[tokens] = [biases[token] for token in tokens]
+        banned = values < np.finfo(np.float32).min
+        try:
+            return pack_bias(
+                banned, values != 0, np.where(banned, 0, values).astype(np.float32), "suppress_tokens"
+            )
+        except RequestError as error:
+            raise SetupError(f"generation_config.json: {error}") from None
 
     def _load_preset(self, name: str, preset: Mapping[str, Any]) -> PackedBias | None:
         where = f"logit_bias_presets[{name!r}]"

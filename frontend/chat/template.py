@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,20 @@ from typing import Any
 import jinja2
 import msgspec
 
+from sameseed.core.checkpoint.files import CHAT_TEMPLATE, TOKENIZER_CONFIG
 from sameseed.core.errors import RequestError, SetupError
 from sameseed.core.settings import Settings
 from sameseed.frontend.body.wire import Json, excerpt
 from sameseed.frontend.chat.conversation import Conversation, Message, PastCall, text_of
 from sameseed.frontend.chat.formats import FORMATS, HERMES, detect_format
 
+logger = logging.getLogger(__name__)
+
+_SAMPLE = "4711"  # a message that no change of case or escaping alters
+
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, settings: Settings) -> None:
+    def __init__(self, tokenizer: Any, settings: Settings, folder: Path) -> None:
         self._tokenizer = tokenizer
         own = _read_setting(settings.chat_template) if settings.chat_template else tokenizer.chat_template
         named = own if isinstance(own, dict) else {"default": own}
@@ -27,13 +33,18 @@ class ChatTemplate:
         self.tool_format = FORMATS.get(settings.tool_format) or detect_format(self._source_with_tools)
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*parameters, "self", "messages", "conversations"}
-        if settings.chat_template:
-            self._check_syntax()
+        self._damage: str | None = None
+        if not settings.chat_template:
+            self._check_models_own(named, folder)
+        elif fault := self._fault(self.source or "", must_show_messages=False):
+            raise SetupError(f"chat_template, {fault}")
 
     def reads(self, variable: str) -> bool:
         return variable in (self.source or "")
 
     def render(self, conversation: Conversation, field: str) -> str:
+        if self._damage:
+            raise RequestError(f"This model cannot chat: {self._damage}", field)
         if self.source is None:
             raise RequestError("This model has no chat template. Send a prompt, or set chat_template.", field)
         messages = [_plain(message, field) for message in conversation.messages]
@@ -87,14 +98,29 @@ class ChatTemplate:
             messages[0]["content"] = f"These functions can be called:\n{listing}\n\n{messages[0]['content']}"
         return messages
 
-    def _check_syntax(self) -> None:
+    def _check_models_own(self, named: dict[str, str | None], folder: Path) -> None:
+        """A damaged template only stops chats, since prompts do not need it."""
+        for name in ("default", "tool_use"):
+            source = named.get(name)
+            if source is not None and (fault := self._fault(source, must_show_messages=name == "default")):
+                file = CHAT_TEMPLATE if name == "default" else f"additional_chat_templates/{name}.jinja"
+                where = file if (folder / file).exists() else f"{TOKENIZER_CONFIG}: chat_template"
+                self._damage = f"{where}, {fault}"
+                logger.warning("Chats are refused until chat_template is set: %s/%s", folder, self._damage)
+
+    def _fault(self, source: str, *, must_show_messages: bool) -> str | None:
+        if not source.strip():
+            return "line 1: it is empty."
+        sample = [{"role": "user", "content": _SAMPLE}]
         try:
-            greeting = [{"role": "user", "content": "Hello"}]
-            self._tokenizer.apply_chat_template(greeting, chat_template=self.source, tokenize=False)
+            text = self._tokenizer.apply_chat_template(sample, chat_template=source, tokenize=False)
         except jinja2.TemplateSyntaxError as error:
-            raise SetupError(f"chat_template, line {error.lineno}: {error.message}") from None
-        except jinja2.TemplateError:
-            pass  # it compiles, and only refuses this sample conversation
+            return f"line {error.lineno}: {error.message}"
+        except Exception:
+            return None  # it compiles, and only refuses this sample conversation
+        if must_show_messages and _SAMPLE not in text:
+            return f"line {len(source.splitlines())}: it ends without having written the messages."
+        return None
 
 
 def _read_setting(setting: str) -> str:

@@ -53,7 +53,10 @@ class RequestDefaults:
                 response_format=defaults.response_format,
                 structured_outputs=defaults.structured_outputs,
             )
-        if options.max_tokens is not None and options.max_tokens < options.min_tokens == defaults.min_tokens:
+        if (
+            options.max_tokens is not None
+            and options.max_tokens < (options.min_tokens or 0) == defaults.min_tokens
+        ):
             options = replace(options, min_tokens=options.max_tokens)
         prompts: list[Prompt] = [
             self.complete_chat(each) if isinstance(each, Conversation) else each for each in query.prompts

@@ -5,12 +5,9 @@ import time
 from collections.abc import Sequence
 from functools import cache
 from http import HTTPStatus
-from typing import Any
-
-import msgspec
 
 from sameseed.core.checkpoint import Checkpoint
-from sameseed.core.errors import RequestError, SetupError
+from sameseed.core.errors import RequestError
 from sameseed.core.messages import GREEDY_BELOW, Sampling
 from sameseed.core.settings import Settings
 from sameseed.core.tokens.markers import find_markers
@@ -25,8 +22,6 @@ from sameseed.frontend.planning.query import RequestOptions
 
 logger = logging.getLogger(__name__)
 
-_MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-
 
 class ServedModel:
     """Raises `SetupError` for a template, preset, marker or key that cannot work."""
@@ -40,12 +35,14 @@ class ServedModel:
         self.context_length = checkpoint.context_length(settings.max_model_len)
         self.vocabulary = Vocabulary.of(checkpoint)
         self.tokenizer = Tokenizer(checkpoint.load_tokenizer(), checkpoint.config, self.vocabulary.size)
-        self.template = ChatTemplate(self.tokenizer.pretrained, settings)
+        self.template = ChatTemplate(self.tokenizer.pretrained, settings, checkpoint.folder)
         self.markers = find_markers(self.template.source, self.vocabulary, settings)
-        self.biases = BiasCombiner(self.vocabulary, settings.logit_bias_presets)
         self.request_defaults = RequestDefaults(settings)
+        self.generation = checkpoint.generation
+        self.biases = BiasCombiner(self.vocabulary, settings.logit_bias_presets, self.generation.biases)
         self._has_key = bool(read_keys(settings))
-        self._defaults = _sampling_defaults(checkpoint)
+        for warning in checkpoint.warnings():
+            logger.warning(warning)
 
     def resolve_name(self, name: str | None, aliases: Sequence[str] = ()) -> str:
         """The name under which to answer a request for the model `name`."""
@@ -65,7 +62,7 @@ class ServedModel:
             )
 
     def sampling(self, options: RequestOptions) -> Sampling:
-        values = self._defaults | {
+        values = self.generation.sampling | {
             name: value
             for name in Sampling.__struct_fields__
             if (value := getattr(options, name)) is not None
@@ -84,16 +81,6 @@ class ServedModel:
             _warn_once("Greedy replies carry no watermark: there is no draw for the key to decide.")
             return False
         return marks
-
-
-def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
-    config = checkpoint.generation_config
-    given = {name: config[name] for name in _MODEL_DEFAULTS if config.get(name) is not None}
-    try:
-        checked = msgspec.convert(given, RequestOptions)
-    except msgspec.ValidationError as error:
-        raise SetupError(f"generation_config.json of {checkpoint.name}: {error}") from None
-    return {name: getattr(checked, name) for name in given}
 
 
 @cache

@@ -58,7 +58,7 @@ def _check_lengths(query: Query) -> None:
     options = query.options
     if options.max_tokens == 0 and not query.allows_empty_reply:
         raise RequestError("max_tokens must be at least 1, or 0 with echo.", "max_tokens")
-    if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+    if options.max_tokens is not None and (options.min_tokens or 0) > options.max_tokens:
         message = f"min_tokens is {options.min_tokens}, above max_tokens of {options.max_tokens}."
         raise RequestError(message, "min_tokens")
     if options.completion_token_ids and len(query.prompts) * options.n > 1:
@@ -84,7 +84,7 @@ def _shared_settings(options: RequestOptions, bias: PackedBias | None, model: Se
             ban_scripts=options.ban_scripts,
             allowed_token_ids=options.allowed_token_ids,
         ),
-        stop=_strings(options.stop, "stop", settings.max_stop_strings, settings),
+        stop=_strings(options.stop, "stop", settings.max_stop_strings, settings) + model.generation.stop,
         stop_token_ids=tuple(sorted(set(options.stop_token_ids))),
         ignore_eos=options.ignore_eos,
         skip_special_tokens=options.skip_special_tokens,
@@ -124,12 +124,14 @@ def _tool_format(conversation: Conversation, model: ServedModel) -> ToolFormat:
 
 def _for_prompt(shared: Request, prompt: tuple[int, ...], query: Query, model: ServedModel) -> Request:
     options, room = query.options, model.context_length - len(prompt)
-    max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
+    most = model.generation.max_tokens(len(prompt)) if options.max_tokens is None else options.max_tokens
+    least = model.generation.min_tokens(len(prompt)) if options.min_tokens is None else options.min_tokens
+    max_tokens = room if most is None else min(most, room)
     return replace(
         shared,
         prompt=prompt,
         max_tokens=max_tokens,
-        min_tokens=min(options.min_tokens, max_tokens),
+        min_tokens=min(least, max_tokens),
         reasoning=_reasoning(prompt, max_tokens, query, model),
     )
 

@@ -47,7 +47,7 @@ class RequestOptions(Struct, frozen=True, kw_only=True):
     """The fields that every dialect takes. Where the default is null, the model or the server decides."""
 
     max_tokens: Count | None = None
-    min_tokens: Count = 0
+    min_tokens: Count | None = None
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     seed: int | None = None
 

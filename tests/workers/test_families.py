@@ -157,6 +157,16 @@ def test_every_tensor_is_accounted_for(tmp_path, change, message):
         load(tmp_path)
 
 
+@pytest.mark.parametrize(("family", "table"), [("llama", "model.embed_tokens"), ("gpt2", "transformer.wte")])
+def test_tied_embeddings_may_be_saved_as_the_head(tmp_path, family, table):
+    folder = tiny_checkpoint(tmp_path, family, tie_word_embeddings=True)
+    expected = load(folder).complete([request([5, 6, 7], logprobs=3)])
+    rewrite_weights(
+        folder, lambda weights: {name.replace(table, "lm_head"): weights[name] for name in weights}
+    )
+    assert load(folder).complete([request([5, 6, 7], logprobs=3)]) == expected
+
+
 def test_a_truncated_file_is_named(tmp_path):
     path = tiny_checkpoint(tmp_path) / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
@@ -172,7 +182,7 @@ def test_a_truncated_file_is_named(tmp_path):
         ({"hidden_act": "relu"}, "activation 'relu'"),
         ({"head_dim": 512}, "head size is 512"),
         ({"num_key_value_heads": 3}, "4 query heads cannot share 3"),
-        ({"hidden_size": "wide"}, "config of .* is invalid"),
+        ({"hidden_size": "wide"}, r"config\.json: .*hidden_size"),
         (rope("dynamic", factor=2.0), "RoPE of type 'dynamic'"),
     ],
 )

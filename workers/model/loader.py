@@ -84,9 +84,12 @@ class _Loader:
 
     def embedding_and_head(self, name: str) -> tuple[Matrix, Matrix]:
         shape = self.spec.logits, self.spec.width
+        holds = self.weights.holds
+        if self.spec.tied and holds("lm_head.weight") and not holds(f"{name}.weight"):
+            name = "lm_head"  # a tied pair is saved once, under either name
         table = self.weights.take(f"{name}.weight", *shape)
         embedding = self.pack(table)
-        if self.spec.tied and not self.weights.holds("lm_head.weight"):
+        if self.spec.tied and not holds("lm_head.weight"):
             return embedding, embedding
         head = self.weights.take("lm_head.weight", *shape)  # some tied checkpoints store both
         return embedding, embedding if torch.equal(head, table) else self.pack(head)
