@@ -4,12 +4,12 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from benchmarks.cpu import chart, engine, memory, roofline, sampler, serving
+from benchmarks.cpu import chart, engine, fairness, memory, roofline, sampler, serving
 from benchmarks.rounds import alternate, show
 from benchmarks.workloads import WORKLOADS
 from sameseed.core.settings import DEFAULT_MODEL
 
-PARTS = ["serving", "sampler", "kernels", "overhead", "memory", "watermark", "speculation"]
+PARTS = ["serving", "fairness", "sampler", "kernels", "overhead", "memory", "watermark", "speculation"]
 
 
 def parse() -> argparse.Namespace:
@@ -42,6 +42,8 @@ def main() -> None:
         show("Serving", results)
         if args.chart:
             chart.draw({name: results[name] for name in ("sameseed", *peers)}, args.chart)
+    if "fairness" in args.only:
+        show("A short request beside a large one", fairness.measure(model, rounds))
     if "sampler" in args.only:
         show("The sampler alone", sampler.compare(rounds))
     if "kernels" in args.only:

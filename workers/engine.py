@@ -80,7 +80,7 @@ class Engine:
     def stats(self) -> EngineStats:
         slots, pages = self.scheduler.slots, self.scheduler.pages.pool
         return EngineStats(
-            waiting=len(self.scheduler.waiting),
+            waiting=len(self.scheduler.roster.waiting),
             slots_used=slots.pool.used,
             slots=slots.pool.size,
             pages_used=pages.used,

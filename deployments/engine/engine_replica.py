@@ -74,12 +74,8 @@ class EngineReplica:
 
     def _is_full(self) -> bool:
         """Whether a new call would be waiting for a slot behind `max_queue` others."""
-        sequences = 0
-        for running, call in enumerate(self._calls, start=1):
-            sequences += len(call.unfinished)
-            if sequences >= self._thread.stats.slots:
-                return len(self._calls) - running >= self._settings.max_queue
-        return False
+        # Each call gets one slot before any gets a second, so a call's number of sequences does not matter.
+        return len(self._calls) >= self._thread.stats.slots + self._settings.max_queue
 
     async def _run(self, requests: list[Request], mailbox: Mailbox) -> AsyncIterator[EngineMessage]:
         if _quick_to_prepare(requests):

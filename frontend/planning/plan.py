@@ -50,7 +50,7 @@ def make_plan(query: Query, bias: PackedBias | None, model: ServedModel, request
     for prompt in prompts:
         request = _for_prompt(shared, prompt, query, model)
         for seed in choice_seeds(options.seed, options.n):
-            requests.append(replace(request, id=f"{request_id}-{len(requests)}", seed=seed))
+            requests.append(replace(request, id=f"{request_id}-{len(requests)}", group=request_id, seed=seed))
     return RequestPlan(request_id, query, requests, tool_format, names)
 
 

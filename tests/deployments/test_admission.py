@@ -32,6 +32,16 @@ def holdings(server):
     return [server.metric(name) for name in HOLDINGS]
 
 
+def test_a_request_with_many_choices_keeps_no_other_from_a_slot_or_the_queue(server, faults):
+    salt = faults.salt("slow")
+    many = Call(server, **LONG, n=8, stream=True, cache_salt=salt).begun()
+    calls = [Call(server, **SHORT | {"max_tokens": 2}) for _ in range(3)]
+    assert [call.wait().status for call in calls] == [200] * 3
+    assert not many.done
+    many.leave()
+    wait_for(lambda: not any(holdings(server)))
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_the_excess_gets_a_429_and_the_rest_finish(server, faults, stream):
     salt = faults.salt("held")

@@ -1,4 +1,4 @@
-"""Guesses a sequence's next tokens: what followed the last time that its latest tokens came up."""
+"""N-gram drafting: find the sequence's latest tokens earlier in it, and propose what followed there."""
 
 from collections.abc import Sequence
 from itertools import cycle, islice

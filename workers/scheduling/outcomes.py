@@ -78,7 +78,7 @@ def _completed(sequence: Sequence, output: Output) -> Output:
         output.finish = sequence.rules.finish
     if not sequence.answered:
         sequence.answered = True
-        output.prompt_logprobs, output.cached_tokens = sequence.prompt_logprobs, sequence.cached_tokens or 0
+        output.prompt_logprobs, output.cached_tokens = sequence.prompt_logprobs, sequence.cached_tokens
     return output
 
 

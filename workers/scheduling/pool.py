@@ -1,10 +1,10 @@
-"""Numbered places that sequences share: KV pages, and rows of the bias table."""
+"""A reference-counted pool with an LRU cache. Its places are KV pages, slots or rows of the bias table."""
 
 from collections import OrderedDict
 
 
 class Pool:
-    """Counts each place's holders. A named place can be found again until its room is needed."""
+    """A place with a name stays findable after its last holder leaves, until `take` reuses it."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -43,7 +43,7 @@ class Pool:
         self._holders[place] += 1
 
     def name(self, place: int, name: bytes) -> None:
-        """Promise that the content is final. The first place to get a name keeps it."""
+        """Make a place findable. Its content must not change afterwards. A name in use is not moved."""
         if self._by_name.setdefault(name, place) == place:
             self._names[place] = name
 

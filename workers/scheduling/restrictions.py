@@ -1,4 +1,4 @@
-"""Gets each sequence's next restriction without letting a slow grammar hold up the others."""
+"""Computes which tokens each sequence may sample next, without letting a slow grammar stall the step."""
 
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -7,7 +7,7 @@ from sameseed.workers.rules import Restriction
 from sameseed.workers.scheduling.sequence import Sequence
 
 SLOW_SECONDS = 0.01  # a usual grammar takes a fiftieth of this
-_LONGEST_WAIT = 0.05  # so that arrivals and cancellations are still seen
+_LONGEST_WAIT = 0.05  # short, so that the engine's thread still sees arrivals and cancellations
 
 
 class Restrictions:

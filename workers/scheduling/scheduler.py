@@ -1,14 +1,14 @@
 """Decides who computes which tokens in a step, and what becomes of the results.
 
 There are no prefill and decode phases. A sequence has tokens known and tokens computed, and each step
-closes those gaps, oldest sequence first, within a budget of tokens and of sampler rows.
+closes those gaps within a budget of tokens and of sampler rows: running replies first, then prompts.
 
 A step passes through `plan_forward`, `plan_sampler` and `commit`. The next step's `plan_forward` may come
 before that `commit`, and then assumes that each sequence goes on. If one stops instead, its work in both
 steps is dropped. That loses nothing: a preempted sequence samples the same token again.
 """
 
-from collections import OrderedDict
+import math
 from dataclasses import dataclass
 
 from sameseed.core.errors import RequestError
@@ -16,11 +16,14 @@ from sameseed.core.messages import Output
 from sameseed.workers.scheduling.outcomes import advance, failed, finished
 from sameseed.workers.scheduling.pages import Pages
 from sameseed.workers.scheduling.restrictions import Restrictions, compute_restrictions
+from sameseed.workers.scheduling.roster import Roster
 from sameseed.workers.scheduling.sequence import Sequence
 from sameseed.workers.scheduling.sizes import Sizes
 from sameseed.workers.scheduling.slots import Slots
 from sameseed.workers.scheduling.work import Work
 from sameseed.workers.steps import ForwardPlan, Results, SamplerPlan, SlotSetup
+
+OLDEST_PROMPT_SHARE = 0.25  # of a step, while shorter prompts compete for it
 
 
 @dataclass
@@ -44,42 +47,51 @@ class _Budget:
 class Scheduler:
     def __init__(self, sizes: Sizes) -> None:
         self.sizes, self.slots, self.pages = sizes, Slots(sizes.slots), Pages(sizes.pages, sizes.prefix_cache)
-        self.waiting: OrderedDict[str, Sequence] = OrderedDict()
-        self.totals = Totals()
+        self.roster, self.totals = Roster(), Totals()
         self._restrictions = Restrictions()
-        self._running: dict[str, Sequence] = {}  # oldest first
         self._unsent: dict[str, Output] = {}  # of sequences that ended without a step
         self._in_forward: dict[Sequence, Work] = {}  # from `plan_forward` to `plan_sampler`
         self._in_sampler: dict[Sequence, Work] = {}  # from then to `commit`
 
     @property
     def idle(self) -> bool:
-        return not (self._running or self.waiting or self._unsent)
+        return not (self.roster.running or self.roster.waiting or self._unsent)
 
     def submit(self, sequence: Sequence) -> None:
         request_id = sequence.request.id
-        if request_id in self.waiting or request_id in self._running or request_id in self._unsent:
+        if (
+            request_id in self.roster.waiting
+            or request_id in self.roster.running
+            or request_id in self._unsent
+        ):
             raise ValueError(f"the request id {request_id!r} is in use")
         if sequence.goal:
-            self.waiting[request_id] = sequence
+            self.roster.enqueue(sequence)
         else:
             self._unsent[request_id] = finished(sequence)
 
     def cancel(self, request_id: str) -> None:
         self._unsent.pop(request_id, None)
-        if sequence := self._running.get(request_id):
+        if sequence := self.roster.running.get(request_id):
             self._evict(sequence)
-        if sequence := sequence or self.waiting.pop(request_id, None):
+        elif sequence := self.roster.waiting.get(request_id):
+            self.roster.dequeue(sequence)
+        if sequence:
             self._restrictions.forget(sequence)
 
     def plan_forward(self) -> ForwardPlan:
-        budget, setups = _Budget(self.sizes), []
-        for request_id, sequence in list(self._running.items()):
-            if budget.has_room and request_id in self._running and self._make_room(sequence):
+        # All preemption comes first: once work is planned, others rely on the pages that it will compute.
+        for sequence in list(self.roster.running.values()):
+            if sequence.backlog == 1:
+                self._make_room(sequence)
+        setups, budget, prompts = self._admit_waiting(), _Budget(self.sizes), []
+        for sequence in list(self.roster.running.values()):
+            if sequence.backlog > 1:
+                prompts.append(sequence)
+            elif budget.has_room:
                 self._add(sequence, budget)
-        while budget.has_room and self.waiting and (setup := self._admit(next(iter(self.waiting.values())))):
-            setups.append(setup)
-            self._add(self.waiting.popitem(last=False)[1], budget)
+        if prompts:
+            self._add_prompts(prompts, budget)
         if not (self._in_forward or self._in_sampler):
             self._restrictions.wait()
         if self.sizes.speculate:
@@ -117,28 +129,37 @@ class Scheduler:
                     self._evict(sequence)
         return outputs
 
-    def _admit(self, sequence: Sequence) -> SlotSetup | None:
-        # A page is kept back for each running sequence, so that the newcomer is not preempted at once.
-        if not self.slots.pool.free or not self.pages.admit(sequence, reserve=len(self._running)):
-            return None
-        self._running[sequence.request.id] = sequence
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
-            self.totals.cached_tokens += sequence.computed
-            self.totals.prompt_tokens += len(sequence.tokens)
-        return self.slots.admit(sequence)
+    def _make_room(self, sequence: Sequence) -> None:
+        """Preempt until this one has its pages, or is itself preempted."""
+        while sequence.request.id in self.roster.running and not self.pages.grow(sequence, sequence.goal):
+            self._preempt()
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Preempt the youngest sequences until this one has its pages, or is itself preempted."""
-        while not self.pages.grow(sequence, sequence.goal):
-            youngest = next(reversed(self._running.values()))
-            self._evict(youngest)
-            self.waiting[youngest.request.id] = youngest
-            self.waiting.move_to_end(youngest.request.id, last=False)
-            self.totals.preemptions += 1
-            if youngest is sequence:
-                return False
-        return True
+    def _admit_waiting(self) -> list[SlotSetup]:
+        roster, setups = self.roster, []
+        while roster.waiting:
+            sequence = roster.next_to_start()
+            while not (self.slots.pool.free and self.pages.has_room(sequence, roster.running.values())):
+                if not roster.may_preempt_for(sequence):
+                    return setups
+                self._preempt()
+            roster.start(sequence)
+            self._reuse_cached(sequence)
+            self.totals.prompt_tokens += 0 if sequence.preempted else len(sequence.tokens)
+            setups.append(self.slots.admit(sequence))
+        return setups
+
+    def _reuse_cached(self, sequence: Sequence) -> None:
+        saved = self.pages.reuse_cached(sequence)
+        if not sequence.preempted:
+            sequence.cached_tokens += saved
+            self.totals.cached_tokens += saved
+
+    def _preempt(self) -> None:
+        sequence = self.roster.next_to_preempt()
+        self._evict(sequence)
+        self.roster.enqueue(sequence, first=True)
+        sequence.preempted = True
+        self.totals.preemptions += 1
 
     def _fail(self, sequence: Sequence, error: RequestError) -> None:
         self._unsent[sequence.request.id] = failed(sequence, error)
@@ -146,18 +167,31 @@ class Scheduler:
 
     def _evict(self, sequence: Sequence) -> None:
         # The device runs steps in order, so the slot and pages can be given away while it still uses them.
-        del self._running[sequence.request.id]
+        self.roster.stop(sequence)
         self._in_forward.pop(sequence, None)
         self._in_sampler.pop(sequence, None)
         self.slots.release(sequence)
         self.pages.release(sequence)
         sequence.computed, sequence.sampled_row = 0, None
 
-    def _add(self, sequence: Sequence, budget: _Budget) -> None:
+    def _add_prompts(self, prompts: list[Sequence], budget: _Budget) -> None:
+        """The oldest goes first, so that none starves. The others follow, shortest first."""
+        for sequence in prompts:
+            self._reuse_cached(sequence)
+        oldest, others = prompts[0], sorted(prompts[1:], key=lambda sequence: sequence.backlog)
+        all_fit = sum(sequence.backlog for sequence in prompts) <= budget.tokens_left
+        must_share = not all_fit and any(other.backlog < oldest.backlog for other in others)
+        for sequence in (oldest, *others):
+            if budget.has_room:
+                self._reuse_cached(sequence)  # again, for the pages that this very step computes
+                self._add(sequence, budget, OLDEST_PROMPT_SHARE if must_share and sequence is oldest else 1)
+
+    def _add(self, sequence: Sequence, budget: _Budget, share: float = 1) -> None:
         start, unscored, awaits_token = sequence.computed, sequence.unscored, sequence.sampled_row is not None
-        end = min(sequence.goal, start + budget.tokens_left)
-        if len(unscored) >= budget.rows_left:  # the rows bound how many logits exist at once
-            end = min(end, unscored.start + budget.rows_left)
+        tokens, rows = math.ceil(share * budget.tokens_left), math.ceil(share * budget.rows_left)
+        end = min(sequence.goal, start + tokens, self.pages.reach(sequence))
+        if len(unscored) >= rows:  # the rows bound how many logits exist at once
+            end = min(end, unscored.start + rows)
         if start == end or (awaits_token and sequence.slow):  # a slow mask would hold up everyone's sampler
             return
         scored = range(unscored.start, min(unscored.stop, end))
@@ -169,6 +203,7 @@ class Scheduler:
                 self._fail(sequence, error)
             if not work.restrictions:
                 return
+        self.pages.grow(sequence, end)
         self.pages.publish(sequence, min(end, len(sequence.tokens)))
         self._in_forward[sequence], sequence.computed = work, end
         budget.tokens_left -= work.tokens

@@ -14,11 +14,13 @@ class Sequence:
 
     def __init__(self, request: Request, rules: Rules) -> None:
         self.request = request
+        self.group = request.group or request.id
         self.rules = rules
         self.tokens = array("i", request.prompt + request.reply)
         self.prompt_logprobs: list[Logprob] = []
         self.drafter = Drafter()
-        self.cached_tokens: int | None = None  # known from the first admission on
+        self.cached_tokens = 0  # taken from the prefix cache, before any preemption
+        self.preempted = False
         self.answered = False  # it has given its first output
         self.slow = False  # its latest restriction took long to compute
 
@@ -49,6 +51,11 @@ class Sequence:
         if self.rules.finish:
             return self.unscored.stop
         return min(self.length, len(self.request.prompt) + self.request.max_tokens - 1)
+
+    @property
+    def backlog(self) -> int:
+        """The tokens left to compute before the next output: one for a running reply, more in a prompt."""
+        return self.goal - self.computed
 
     def page_name(self, index: int) -> bytes:
         """A hash of the salt and of all tokens up to the end of a full page."""
