@@ -4,8 +4,10 @@ INSTALLED := .venv/.installed
 # What the GPU report needs beside torch, Triton and transformers.
 GPU_PACKAGES := msgspec llguidance
 GPU_MACHINE ?= x86_64
+OLDER_TRITONS := 3.6.0 3.7.1 3.8.0
 
-.PHONY: install serve test test-triton-floor test-gpu lint bench bench-gpu gpu-report gpu-wheels constraints
+.PHONY: install serve lint constraints test test-older-tritons test-triton-floor test-gpu
+.PHONY: bench bench-gpu gpu-report gpu-wheels
 
 install: $(INSTALLED)
 
@@ -50,10 +52,14 @@ gpu-wheels:
 			--dest .gpu-wheels $(GPU_PACKAGES) || exit; \
 	done
 
-# The oldest Triton that we support has another compiler, and .venv can hold only one.
-test-triton-floor: install
-	test -d .triton-floor/triton || $(BIN)/pip install --no-deps --target .triton-floor triton==3.6.0
-	PYTHONPATH=.triton-floor $(BIN)/pytest tests/kernels/gpu/test_compilation.py
+# Each Triton that we allow has another compiler, and .venv holds only the newest.
+test-older-tritons: $(OLDER_TRITONS:%=test-triton-%)
+
+test-triton-%: install
+	test -d .triton-$*/triton || $(BIN)/pip install --quiet --no-deps --target .triton-$* triton==$*
+	PYTHONPATH=.triton-$* $(BIN)/pytest -q -p no:cacheprovider tests/kernels/gpu/test_compilation.py
+
+test-triton-floor: test-triton-$(firstword $(OLDER_TRITONS))
 
 # Pins what .venv holds, but for what torch pins itself, which differs between its builds.
 constraints:

@@ -17,6 +17,7 @@ STAGES = [
     (0.15, ["peers"]),
     (0.25, ["engine"]),
 ]
+PARTS = [part for _, parts in STAGES for part in parts]
 ERROR_LINES = 15
 
 
@@ -25,6 +26,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("gpu-report.md"))
     parser.add_argument("--seconds", type=float, default=520, help="for the whole report")
     parser.add_argument("--toy", action="store_true", help="tiny sizes, in Triton's interpreter")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, metavar="PART")
     options = parser.parse_args()
 
     deadline, failed = time.monotonic(), []
@@ -35,13 +37,15 @@ def main() -> None:
             print(text, file=report, flush=True)
 
         write("# GPU report" + (", at toy sizes in the interpreter" if options.toy else ""))
-        for share, parts in STAGES:
+        for share, stage in STAGES:
+            parts = [part for part in stage if part in options.only]
             deadline += share * options.seconds  # what a stage leaves goes to the next
             sections = pool.map(partial(run_part, deadline=deadline, toy=options.toy), parts)
             for part, (passed, text) in zip(parts, sections, strict=True):
                 write(text)
                 failed += [] if passed else [part]
-        write(f"\nFAILED: {', '.join(failed)}." if failed else "\nEvery part passed.")
+        write(f"\n{len(options.only)} of {len(PARTS)} parts ran.")
+        write(f"FAILED: {', '.join(failed)}." if failed else "All passed.")
     sys.exit(bool(failed))
 
 

@@ -26,7 +26,14 @@ class Tile:
 
 # Largest first. Below 64 rows, Hopper would switch to another tensor-core instruction. The small tiles
 # wait on memory, and so run further ahead.
-TENSOR_CORE_TILES = (Tile(128, 256, 8, 4), Tile(128, 128, 8, 4), Tile(64, 64, 4, 6), Tile(64, 32, 4, 8))
+TENSOR_CORE_TILES = (
+    Tile(128, 256, 8, 4),
+    Tile(128, 128, 8, 4),
+    Tile(128, 64, 4, 6),
+    Tile(64, 128, 4, 6),
+    Tile(64, 64, 4, 6),
+    Tile(64, 32, 4, 8),
+)
 FLOAT32_TILES = (Tile(64, 64, 8, 3), Tile(16, 32, 4, 3))
 FEWEST_STAGES = 3
 
@@ -95,6 +102,7 @@ def multiply(
     RAGGED_K: tl.constexpr,
 ) -> None:
     await_inputs()
+    tl.assume(inputs > 0)  # or Triton 3.6 makes the largest tile wait for each multiply
     band_programs = BAND * ((outputs + OUTPUTS - 1) // OUTPUTS)
     band_start = tl.program_id(0) // band_programs * BAND
     band_height = tl.minimum((rows + ROWS - 1) // ROWS - band_start, BAND)

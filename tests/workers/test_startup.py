@@ -39,6 +39,13 @@ def test_every_slot_can_run(tiny_model):
     assert len(engine.step()) == 300
 
 
+def test_an_engine_loaded_in_inference_mode_runs_outside_it(tiny_model, loaded):
+    with torch.inference_mode():
+        engine = load(tiny_model)
+    engine.runner.claim_memory()
+    assert engine.complete([request([3, 4], logprobs=2)]) == loaded.complete([request([3, 4], logprobs=2)])
+
+
 def test_a_program_may_have_changed_the_defaults_of_torch(tiny_model, loaded):
     expected = loaded.complete([request([3, 4], logprobs=2)])
     torch.set_default_dtype(torch.bfloat16)

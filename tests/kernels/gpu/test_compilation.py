@@ -22,7 +22,7 @@ from tests.kernels.gpu.support import absent_card, qwen_without_weights
 
 CARD_OF_24_GB = 99 << 10
 H100 = 227 << 10
-TENSOR_CORES = {80: "mma.sync.aligned.m16n8k16", 90: "wgmma.mma_async"}
+TENSOR_CORES = {80: "mma.sync.aligned.m16n8k16", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
 
 def compile_qwen(capability, shared_memory):
@@ -35,11 +35,20 @@ def compile_qwen(capability, shared_memory):
     return list(compiled.values())
 
 
+def dump(kernel, folder, what):
+    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, f"--dump-{what}", folder / "kernel.cubin"]
+    return subprocess.check_output(command, text=True)
+
+
 def stack_bytes(kernel, folder):
     """A register that does not fit is spilled to the stack."""
-    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", folder / "kernel.cubin"]
-    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+    return int(re.search(r"STACK:(\d+)", dump(kernel, folder, "resource-usage"))[1])
+
+
+def multiplies_overlap(kernel, folder):
+    """Whether Hopper's main loop leaves one group of multiplies running while it loads the next."""
+    return "WARPGROUP.DEPBAR.LE gsb0, 0x1" in dump(kernel, folder, "sass")
 
 
 def declared_kernels():
@@ -47,9 +56,12 @@ def declared_kernels():
     return {name for module in modules for name, value in vars(module).items() if isinstance(value, Kernel)}
 
 
-@pytest.mark.parametrize(
-    ("capability", "shared_memory"), [(80, CARD_OF_24_GB), (90, CARD_OF_24_GB), (90, H100)]
-)
+CARDS = [(80, CARD_OF_24_GB), (90, CARD_OF_24_GB), (90, H100)]
+if not triton.__version__.startswith("3.6."):  # which is refused on Blackwell
+    CARDS.append((100, H100))
+
+
+@pytest.mark.parametrize(("capability", "shared_memory"), CARDS)
 def test_every_kernel_compiles_at_the_shapes_of_qwen3_8b(capability, shared_memory, tmp_path):
     compiled = compile_qwen(capability, shared_memory)
     assert {kernel.name for kernel in compiled} == declared_kernels()
@@ -58,8 +70,11 @@ def test_every_kernel_compiles_at_the_shapes_of_qwen3_8b(capability, shared_memo
         assert not kernel.metadata.enable_fp_fusion, kernel.name
         if kernel.name == "draw_tile":
             assert "lg2.approx" not in kernel.asm["ptx"], "its error near 1 would spoil the noise's tail"
+        if kernel.name == "multiply" and capability == 90:
+            assert multiplies_overlap(kernel, tmp_path)
         if kernel.name in ("multiply", "attend_parts"):
-            assert stack_bytes(kernel, tmp_path) == 0, kernel.name
+            # Blackwell sums outside the registers, and spills a few as it stores the largest tile.
+            assert stack_bytes(kernel, tmp_path) <= (256 if capability == 100 else 0), kernel.name
             assert "cp.async.cg" in kernel.asm["ptx"], (
                 f"{kernel.name} does not fetch ahead, 16 bytes at a time"
             )

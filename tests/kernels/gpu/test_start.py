@@ -8,16 +8,19 @@ import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from harness.checkpoints import tiny_checkpoint
 from harness.synthetic import QWEN3_TOKENS, TOY, WATERMARK, random_decoder, vocabulary_of
+from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.errors import SetupError
 from sameseed.core.messages import Request, Sampling
 from sameseed.core.settings import Settings
+from sameseed.kernels.cpu import NumbaKernels
 from sameseed.kernels.gpu import TritonKernels, matmul
 from sameseed.kernels.gpu.launch import Card
 from sameseed.workers.engine import Engine
 from sameseed.workers.running.sizing import buckets, step_bytes
 from sameseed.workers.scheduling.sizes import Sizes
-from sameseed.workers.startup import choose_kernels
+from sameseed.workers.startup import choose_kernels, load_model
 from tests.kernels.gpu.support import absent_card, qwen_without_weights
 
 
@@ -95,3 +98,28 @@ def test_a_card_is_part_of_the_arithmetic_only_by_its_architecture():
 def test_the_triton_kernels_are_refused_without_a_gpu_or_the_interpreter():
     with pytest.raises(SetupError, match="TRITON_INTERPRET=1"):
         choose_kernels(Settings(device="cpu", kernels="triton"))
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "refusal"),
+    [
+        ((10, 0), "3.6.0", "install Triton 3.7"),
+        ((12, 0), "3.6.0", "install Triton 3.7"),
+        ((7, 5), "3.9.0", "Ampere"),
+    ],
+)
+def test_a_card_that_would_compute_wrongly_is_refused(monkeypatch, capability, version, refusal):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "card")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(triton, "__version__", version)
+    with pytest.raises(ValueError, match=refusal):
+        TritonKernels("cuda:0")
+
+
+def test_gemma_is_refused_in_float16_where_activations_have_that_type(tmp_path):
+    checkpoint = open_checkpoint(str(tiny_checkpoint(tmp_path, "gemma2", dtype=torch.float16)), weights=True)
+    kernels = TritonKernels("cpu", Card("sm_90", 132, 227 << 10))
+    with pytest.raises(SetupError, match="set dtype to bfloat16"):
+        load_model(Settings(), checkpoint, kernels, 16)
+    assert load_model(Settings(dtype="bfloat16"), checkpoint, kernels, 16).dtype == torch.bfloat16
+    assert load_model(Settings(), checkpoint, NumbaKernels(1), 16).dtype == torch.float16
