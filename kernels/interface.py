@@ -30,7 +30,7 @@ KernelCalls = Callable[[], None]  # a function that only calls kernels
 
 class Kernels(ABC):
     device: torch.device
-    arithmetic: str  # names all that decides the bits of a result, and so goes into the fingerprint
+    arithmetic: str  # identifies everything that can change a result's bits, for the fingerprint
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         """The type of activations and KV pages. The residual stream and the logits are always float32."""
@@ -82,8 +82,8 @@ class Kernels(ABC):
     def rotate_and_store(self, qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache) -> None:
         """Normalize and rotate the queries in place, do the same to the keys, and cache keys and values.
 
-        Serving kernels cache a value that is not finite as zero, and its key as NaN. It then spoils just
-        the queries that see it. As it was, it would spoil others too, since their weight of 0 keeps a NaN.
+        If a value is not finite, serving kernels cache zero for it and NaN for its key. Then only the queries
+        that attend to it become NaN. A cached NaN value would reach masked queries too, as 0 * NaN is NaN.
         """
 
     @abstractmethod
@@ -92,7 +92,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def commit(self, commits: Commits, tables: SlotTables) -> None:
-        """Enter tokens in the slots' history and counts."""
+        """Append tokens to the slots' history, and count them for the penalties."""
 
     @abstractmethod
     def sample(

@@ -1,7 +1,7 @@
 """What the kernels take: weights, a step's inputs, the slot tables and the sampler's results.
 
 Index tensors are int32. Only the last dimension of a tensor is sure to be contiguous. An entry of
-`NONE` marks padding or absence, and a kernel writes nothing that a real entry can see for it.
+`NONE` marks padding or absence, and padding never affects a real entry's result.
 """
 
 from dataclasses import dataclass

@@ -11,6 +11,6 @@ KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 DRAW = 0
 ROUTE = 1
 
-# They keep the watermark's two uses of its key apart.
+# Domain separators for the watermark's two uses of its key.
 CONTEXT_TAG = 0x574D4358
 TOKEN_TAG = 0x574D544B

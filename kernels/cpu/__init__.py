@@ -36,7 +36,7 @@ from sameseed.kernels.operands import (
     Watermark,
 )
 
-_BLOCK_FLOATS = 48 << 10  # of a matmul's input: under half of a small second-level cache
+_BLOCK_FLOATS = 48 << 10  # a block of a matmul's input rows takes under half of a small L2 cache
 _QUERIES_A_TASK = 8 * TILE_ROWS
 _GRAIN_FLOATS = 4096  # less row-wise work than this is not worth another thread
 
@@ -69,7 +69,7 @@ class NumbaKernels(Kernels):
 
     def kv_cache(self, pages: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVCache:
         floats = (head_size + -head_size % LANES) * PAGE_TOKENS
-        # A head's keys and values are adjacent, which the processor's own prefetcher makes the most of.
+        # A head's keys and values are adjacent in memory, which suits the hardware prefetcher.
         both = self._arena.empty(pages, kv_heads, 2, floats, dtype=dtype)
         return KVCache(both[:, :, 0], both[:, :, 1])
 

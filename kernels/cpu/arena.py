@@ -1,6 +1,6 @@
 """Memory for weights and KV pages, in huge pages where the system has them.
 
-A step streams through all of it, and with 4 KiB pages each one costs a miss in the address translation.
+A step streams through all of it, and with 4 KiB pages each page costs a TLB miss.
 """
 
 import contextlib
@@ -30,6 +30,6 @@ class Arena:
 
 def _map(size: int) -> Tensor:
     mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every build
+    with contextlib.suppress(AttributeError, OSError):  # only some Linux kernels have huge pages
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(mapping, dtype=torch.uint8)

@@ -2,7 +2,7 @@
 
 A page holds each head's keys as [dimension, token], so that one vector scores 16 keys, and its values
 as [16 dimensions at a time, token, dimension]. Keys are taken in blocks that start at fixed positions,
-and a key that a query cannot see adds exactly nothing. So a query gets the same bits in any company.
+and a key that a query cannot see adds exactly nothing. So a query gets the same bits in any batch.
 """
 
 import math
@@ -32,16 +32,16 @@ from sameseed.kernels.operands import MAX_HEAD_SIZE, NONE, PAGE_TOKENS
 
 assert PAGE_TOKENS == LANES
 
-KEY_BLOCK = 256  # part of the arithmetic
+KEY_BLOCK = 256  # changing it changes the order of sums, and so the replies
 _NO_SCORE = -3e38  # finite, so that subtracting it from itself gives 0
 
 # Scratch memory holds one tile's scores, then each query's state at these offsets.
 _SCORES = TILE_ROWS * KEY_BLOCK
-_BEST = 0  # score so far
-_FADE = 1  # what the latest rise of the best score does to older weights
-_WEIGHTS = LANES  # summed in each lane
+_BEST = 0  # the highest score so far
+_FADE = 1  # the factor that rescales earlier weights after the highest score has risen
+_WEIGHTS = LANES  # the sum of the softmax weights, one partial sum in each lane
 _QUERY = _WEIGHTS + LANES
-_SUMS = _QUERY + MAX_HEAD_SIZE  # of weighted values
+_SUMS = _QUERY + MAX_HEAD_SIZE  # the sum of the weighted values
 _STATE = _SUMS + MAX_HEAD_SIZE
 
 
@@ -84,7 +84,7 @@ class RotateAndStore(NamedTuple):
 
 
 def rotate_and_store(a: RotateAndStore, first: int, last: int, _: Floats) -> None:
-    """A task is a token."""
+    """Each task handles one token."""
     heads, kv_heads, size = a.attention.heads, a.attention.kv_heads, a.attention.head_size
     for token in range(first, last):
         if a.places[token] == NONE:
@@ -134,7 +134,7 @@ class Attend(NamedTuple):
     out: FloatTable
     sequences: int
     span: int  # a task is one key head for up to this many tokens of one sequence
-    spans: int  # for each key head; some are empty
+    spans: int  # tasks for each key head; some have no tokens
 
 
 def attend(a: Attend, first: int, last: int, scratch: Floats) -> None:

@@ -56,11 +56,11 @@ class Matmul(NamedTuple):
     panels: Weights
     bias: Floats
     out: FloatTable
-    block: int  # of rows, which stay in the second-level cache while the panels pass
+    block: int  # rows in a block, which stays in the L2 cache while every panel multiplies it
 
 
 def matmul(a: Matmul, first: int, last: int, _: Floats) -> None:
-    """A task is one panel for one block of rows."""
+    """Each task multiplies one block of rows by one panel."""
     for task in range(first, last):
         block, panel = divmod(task, a.panels.rows)
         column = panel * LANES

@@ -1,4 +1,4 @@
-"""Norms and activations. A task is a row."""
+"""Norms and activations. Each task handles one row."""
 
 import math
 from typing import Annotated, Any, NamedTuple

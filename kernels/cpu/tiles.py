@@ -60,7 +60,7 @@ def any_height(function: Any) -> Any:
 
 @inline
 def next_height(rows_left: int) -> int:
-    """Even heights, since a low tile leaves the multipliers idle: 8 rows are 4 and 4, not 6 and 2."""
+    """Split rows evenly, since a tile of few rows idles the multipliers: 8 become 4 + 4, not 6 + 2."""
     return (
         TILE_ROWS
         if rows_left > 2 * TILE_ROWS

@@ -1,4 +1,4 @@
-"""Entering chosen tokens in the slot tables."""
+"""Appends sampled tokens to the slots' history, and counts them for the penalties."""
 
 import triton.language as tl
 

@@ -83,7 +83,7 @@ def move_heads(
     angles: tl.tensor,
     HALF: tl.constexpr,
 ) -> None:
-    """Normalize and rotate heads on their way. The pointers are those of their first halves."""
+    """Copy heads, normalizing and rotating them. The pointers address each head's first half."""
     low = tl.load(source, inside, 0).to(tl.float32)
     high = tl.load(source + HALF, inside, 0).to(tl.float32)
     if weight is not None:

@@ -1,1 +1,1 @@
-"""Trying the kernels and the promise of one answer on the hardware at hand."""
+"""Checks, on this machine's hardware, that the kernels are right and that replies are deterministic."""

@@ -1,4 +1,4 @@
-"""A trial of the rotation, the KV write and attention together, since only they know the pages' layout."""
+"""Tests RoPE, the KV write and attention together, since each kernel set has its own page layout."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -67,7 +67,7 @@ class AttentionTrial(Trial):
         return [out]
 
     def before(self, asked: list[int]) -> list[int]:
-        """The other tokens that the asked ones attend to."""
+        """The tokens outside the batch that its rows attend to."""
         last = {self.tokens[index].sequence: index for index in sorted(asked)}
         return sorted(
             {i for i, token in enumerate(self.tokens) if i < last.get(token.sequence, 0)} - set(asked)

@@ -83,7 +83,7 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
 
 
 def selections(rows: int, count: int, pick: random.Random) -> list[list[int]]:
-    """Batches of one row up to most of them, in even ratios: a few runs of rows each, in another order."""
+    """Batches whose sizes grow geometrically from one row. Each is a few runs of rows, reordered."""
     batches = []
     for number in range(count):
         size = round(rows ** (number / max(count - 0.8, 1)))

@@ -55,7 +55,7 @@ class MatmulTrial(Trial):
     def run(self, kernels: Kernels, rows: list[int], padding: int) -> list[Tensor]:
         x = batch_of(kernels, self.x, rows, padding)
         layer = unwritten(kernels, len(x), self.shape.outputs, dtype=self.activations)
-        logits = unwritten(kernels, len(x), self.shape.outputs)  # float32 shows a changed order the soonest
+        logits = unwritten(kernels, len(x), self.shape.outputs)  # rounding would hide a change of order
         kernels.matmul(x, kernels.pack(self.weight, self.bias), layer)
         kernels.matmul(x, kernels.pack(self.weight), logits)
         return [layer, logits]

@@ -117,7 +117,7 @@ class Promise:
         return Engine(self._decoder, self._vocabulary, replace(self._sizes, **sizes), self._watermark)
 
     def _compare(self, way: str, outputs: list[Output], **evidence: int) -> Finding:
-        """`evidence` counts what was to be tried. If that never happened, nothing is shown."""
+        """`evidence` counts the events under test, such as preemptions. A count of 0 fails the check."""
         differing = [
             output.id
             for output, expected in zip(outputs, self._expected, strict=True)
@@ -160,6 +160,6 @@ def mixed_requests(
             "truncated", short - 1, sampling=structs.replace(EVERY_SETTING, watermarking=marked), bias=bias(2)
         ),
         request("scored", short // 3, sampling=Sampling(watermarking=marked), prompt_logprobs=1),
-        # Its reply goes on as its prompt ends, so that drafts are accepted whatever the model.
+        # The bias makes its reply repeat the prompt's last token, so that any model accepts drafts.
         request("repetitive", 1, (favourite,) * (short // 4), bias=bias(100)),
     ]

@@ -1,4 +1,4 @@
-"""Random inputs for one kernel, of which any selection of rows can be run on any kernel set."""
+"""A trial is a set of random inputs for one kernel. Any of its rows can be run, on any kernel set."""
 
 import random
 from abc import ABC, abstractmethod
@@ -72,7 +72,7 @@ class Trial(ABC):
 
 
 def batch_of(kernels: Kernels, x: Tensor, rows: list[int], padding: int, filler: float = torch.nan) -> Tensor:
-    """A copy of some rows on the device. By default the padding spoils whatever it is mixed into."""
+    """A copy of some rows on the device. The default padding corrupts any result that reads it."""
     return torch.cat([x[rows], x.new_full((padding, *x.shape[1:]), filler)]).to(kernels.device)
 
 

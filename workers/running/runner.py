@@ -91,7 +91,7 @@ class Runner:
     def _forward_graph(self, tokens: int) -> KernelCalls:
         if tokens not in self._forward_graphs:
             sequences = min(tokens, self._sizes.slots)
-            self._forward_inputs.load([], tokens, sequences, self._sampled_tokens)  # a capture may run them
+            self._forward_inputs.load([], tokens, sequences, self._sampled_tokens)  # capturing may run it
             self._forward_graphs[tokens] = self._kernels.capture(partial(self._read, tokens, sequences))
         return self._forward_graphs[tokens]
 

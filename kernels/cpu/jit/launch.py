@@ -60,7 +60,7 @@ class Layout:
             members[name] = (kind, self.size)
             self._fields.append((name, encoder, bytes(size)))
             self.size += size
-        # Numba's cache watches the kernel's own file only. This changes the signature when any other does.
+        # Numba's cache watches only the kernel's own file. With the digest, an edit of any other misses too.
         self.type: Struct = Struct(members, _sources_digest())
 
     def encode(self, source: Any, known: dict[tuple[object, int], bytes] | None = None) -> bytes:

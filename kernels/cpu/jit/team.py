@@ -26,7 +26,7 @@ _usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
 
 class Launch(NamedTuple):
     kernel: Compiled
-    arguments: Any  # kept, so that the tensors outlive the pointers to them
+    arguments: Any  # keeps the tensors alive while compiled code points to them
     tasks: int
     grain: int  # the fewest tasks worth handing to another thread
     scratch: int  # in floats
@@ -60,7 +60,7 @@ class Team:
         if program.scratch > len(self._scratch[0]):
             floats = program.scratch + -program.scratch % 32  # no two threads share a cache line
             self._scratch = list(torch.empty(self.threads, floats, dtype=torch.float32, device="cpu"))
-        # A late helper may still look at the counters after this run, so each run has its own.
+        # A thread that wakes late may read the counters after this run has ended, so each run has its own.
         job = (ctypes.c_int64 * _JOB_WORDS)()
         job[:4] = [program.address, len(program.launches), self.threads, ctypes.addressof(job)]
         if program.shared:
@@ -96,7 +96,7 @@ def _work(job: _Job, scratch: Floats) -> None:
         end, grain = start + launch[2], launch[3]
         first = _read(claimed)
         while first < end:
-            # Large shares while much is left, for the prefetcher; small ones at the end, for balance.
+            # Claim many tasks while much is left, which helps prefetching, and few at the end, for balance.
             last = min(end, first + max(grain, (end - first) // job.threads * 3 // 4))
             if _exchange(claimed, first, last):
                 _invoke(launch[0], launch[1], first - start, last - start, scratch)
@@ -112,7 +112,7 @@ def _wait_for(counter: Any, value: int) -> None:
     while _read(counter) < value:
         tries += 1
         if tries > _SPINS + _YIELDS:
-            _usleep(1)  # the task's thread has lost its core: an idle one lets the scheduler move it here
+            _usleep(1)  # the task's thread was preempted: sleeping frees this core for it
         elif tries > _SPINS:
             _sched_yield()
 

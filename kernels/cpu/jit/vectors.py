@@ -1,7 +1,7 @@
 """Vectors of 16 lanes for Numba code, with Python's operators. A scalar operand stands for 16 copies.
 
 LLVM lowers a vector to one AVX-512 register, two of AVX2 or four of NEON. The lane count is the same
-everywhere and nothing is fused or reordered unasked, so all those processors compute the same bits.
+everywhere and the compiler may not fuse or reorder operations, so all those processors compute the same bits.
 """
 
 import operator

@@ -27,7 +27,7 @@ from sameseed.kernels.philox import WORD
 
 CHUNK = 4 * LANES  # one vector of Philox blocks
 
-# Noise lies between -2.9 and 22.9. So the best token ends above -3, and a score below -26 cannot.
+# Noise lies between -2.9 and 22.9. So a token that scores below -26 can never beat the best.
 _BEATEN = -3.0
 _HOPELESS = -26.0
 _INFINITY_BITS = 0x7F800000
@@ -40,7 +40,7 @@ def _negated(bits: int) -> Any:
 
 @inline
 def top_k_floor(scores: Any, size: int, k: int) -> Any:
-    """What the k-th best score reaches and no lower one does. Floats sort like their bits: bisect those."""
+    """The threshold that keeps the k best scores, found by bisecting the floats' bits."""
     low, high = 0, _INFINITY_BITS
     while low < high:
         middle = (low + high) // 2
@@ -63,8 +63,9 @@ def draw(
 ) -> int:
     """Draw among the scores that reach `floor`, lie within their top-p mass and reach `min_score`.
 
-    The cut of top-p is never sought. A winner inside it is the winner of the tokens inside it. One outside
-    rules out all that score no higher, and the same noise is tried again: 1 + ln(1 / top_p) tries on average.
+    Top-p's threshold is never computed. If the winner lies inside the nucleus, it is the nucleus's winner
+    too. If not, it and every lower score are dropped, and the draw is repeated with the same noise. That
+    takes 1 + ln(1 / top_p) draws on average.
     """
     masses = full(0, float64)
     for i in range(0, size, LANES):

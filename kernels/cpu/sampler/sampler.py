@@ -1,4 +1,4 @@
-"""The fused sampler. A task is a row, so its sums have one order whatever the batch."""
+"""The fused sampler. One thread handles a whole row, so its sums have one order whatever the batch."""
 
 import math
 from typing import Annotated, Any, NamedTuple
@@ -67,7 +67,7 @@ class Commit(NamedTuple):
 
 
 def commit(a: Commit, first: int, last: int, _: Floats) -> None:
-    """A task is an entry. One thread takes them all, since several may count the same token."""
+    """One thread takes every entry, since several entries may raise the same token's count."""
     for entry in range(first, last):
         slot, token = a.slots[entry], a.tokens[entry]
         if slot != NONE:
@@ -138,7 +138,7 @@ def _adjust(a: Sample, row: int, depth: int, scores: Any) -> Any:
     for i in range(0, vocabulary, LANES):
         left = vocabulary - i
         score = load_first(logits + i, left)
-        poison = poison + score * 0  # NaN from the first NaN or infinity on
+        poison = poison + score * 0  # becomes NaN, and stays so, at the first NaN or infinity
         if bias_row != NONE:
             score = score + load_first(bias + i, left)
         banned = (score == -math.inf) | (lane_numbers() >= left)

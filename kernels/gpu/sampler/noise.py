@@ -75,7 +75,7 @@ def seed_exponential(words: tl.tensor) -> tl.tensor:
     small = v < 0.5
     rest = tl.where(small, 1 - v, tl.maximum(((~words).to(tl.float32) + 0.5) * 2.0**-32, 2.0**-24))
     exponential = -tl.log(rest)
-    # The ratio undoes the rounding of 1 - v, which would otherwise spoil the winning tail.
+    # The ratio undoes the rounding of 1 - v, which would distort the largest noise values.
     return tl.where(small, tl.where(rest == 1, v, exponential * (v / (1 - rest))), exponential)
 
 

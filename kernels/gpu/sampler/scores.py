@@ -92,5 +92,5 @@ def score_tile(
     value = tl.where(allowed, tl.minimum(tl.maximum(value, -LOGIT_LIMIT), LOGIT_LIMIT), -INFINITY)
     value = tl.where(finite, value, INFINITY)
     tl.store(scores + row * tl.num_programs(1) * TILE + token, value)
-    # Likely tokens have neighbouring ids. Grouping by column parts them, so that more of them are peaks.
+    # Likely tokens have nearby ids. Grouping by column separates them, so more of them become peaks.
     tl.store(peaks + (row * tl.num_programs(1) + tile) * PEAKS + tl.arange(0, PEAKS), tl.max(value, axis=0))

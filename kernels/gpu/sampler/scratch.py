@@ -7,21 +7,21 @@ from torch import Tensor
 
 from sameseed.kernels.gpu.launch import power_of_two, tiles_in
 
-PEAKS = tl.constexpr(32)  # of a tile: the best score among its tokens of each remainder modulo 32
+PEAKS = tl.constexpr(32)  # a peak is the best score among a tile's tokens with one id modulo 32
 NO_ENTRY = tl.constexpr(-(2**63))  # below every `entry`
-DIGIT_BITS = tl.constexpr(4)  # that one pass of a search settles
+DIGIT_BITS = tl.constexpr(4)  # the bits that one pass of a radix search settles
 DIGITS = tl.constexpr(2**DIGIT_BITS.value)
-ROUNDS = tl.constexpr(3)  # in which top-p narrows its search
+ROUNDS = tl.constexpr(3)  # the passes over the vocabulary in which top-p narrows its search
 
 # The columns of `Scratch.scales`. A token's depth is (BEST - its score) / DIVISOR: the logarithm of
 # how much likelier the best token is.
 BEST = tl.constexpr(0)  # inf after a logit that is not finite, and -inf if every token is banned
-DIVISOR = tl.constexpr(1)  # the temperature, or 0 where nothing is left to chance
+DIVISOR = tl.constexpr(1)  # the temperature, or 0 if the row draws no noise
 BOUND = tl.constexpr(2)  # no deeper token can survive
 LIMIT = tl.constexpr(3)  # exactly the tokens this deep or less survive
 SCALES = tl.constexpr(4)
 
-# The columns of `Scratch.tallies`, which programs raise atomically.
+# The columns of `Scratch.tallies`, which programs update atomically.
 LISTED = tl.constexpr(0)  # the length of the shortlist
 WINNER = tl.constexpr(1)  # an `entry`
 MASSES = tl.constexpr(2)  # the first of ROUNDS * DIGITS: the row's mass at each edge of each round

@@ -9,7 +9,7 @@ import triton.language as tl
 from sameseed.kernels.gpu.constants import INFINITY
 from sameseed.kernels.gpu.sampler.scratch import DIGIT_BITS, DIGITS, depth_of
 
-UNIT_MASS = tl.constexpr(2.0**40)  # of the best token; leaves room for a vocabulary of 2**22
+UNIT_MASS = tl.constexpr(2.0**40)  # the best token's mass; leaves room for a vocabulary of 2**22
 SEARCH_TILE = tl.constexpr(512)
 
 
