@@ -53,7 +53,7 @@ class Request(Struct, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
     bias: PackedBias | None = None  # includes presets, banned scripts and allowed ids
     stop: tuple[str, ...] = ()
-    stop_token_ids: tuple[int, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()  # ascending
     ignore_eos: bool = False
     skip_special_tokens: bool = True  # also applies when matching stop strings and bad words
     bad_words: tuple[str, ...] = ()

@@ -35,7 +35,7 @@ class LocalBackend:
         self, requests: list[Request], *, request_id: str, stream: bool, interval: int | None
     ) -> "LocalGeneration":
         engine, ids = self._engine, [request.id for request in requests]
-        sequences = await asyncio.to_thread(lambda: [engine.prepare(request) for request in requests])
+        sequences = await asyncio.to_thread(engine.prepare_all, requests)
         generation = LocalGeneration(
             engine.fingerprint, len(ids), (interval or 1) if stream else math.inf, partial(self._cancel, ids)
         )

@@ -1,13 +1,14 @@
 """Continuous batching: requests in, token ids out."""
 
 from dataclasses import asdict
+from itertools import groupby
 
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import MAX_TOP_LOGPROBS, EngineStats, Output, Request
 from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.kernels.operands import Watermark
 from sameseed.workers.model.decoder import Decoder
-from sameseed.workers.rules import Rules
+from sameseed.workers.rules import Rules, SharedRules
 from sameseed.workers.running.runner import Runner
 from sameseed.workers.scheduling.scheduler import Scheduler
 from sameseed.workers.scheduling.sequence import Sequence
@@ -15,7 +16,7 @@ from sameseed.workers.scheduling.sizes import Sizes
 
 
 class Engine:
-    """`prepare` may be called from any thread, and the rest from one."""
+    """`prepare` and `prepare_all` may be called from any thread, and the rest from one."""
 
     def __init__(
         self,
@@ -40,9 +41,18 @@ class Engine:
         return self.scheduler.idle
 
     def prepare(self, request: Request) -> Sequence:
-        """All of a request's set-up that may be slow or fail."""
-        self._check_bounds(request)
-        return Sequence(request, Rules(request, self.vocabulary, drafting=self.sizes.speculate > 0))
+        return self.prepare_all([request])[0]
+
+    def prepare_all(self, requests: list[Request]) -> list[Sequence]:
+        """All the set-up that may be slow or fail, for the sequences of one client's request."""
+        for request in requests:
+            self._check_bounds(request)
+        sequences = []
+        for _, group in groupby(requests, SharedRules.key):
+            alike = list(group)
+            shared = SharedRules(alike[0], self.vocabulary, drafting=self.sizes.speculate > 0)
+            sequences += [Sequence(request, Rules(request, self.vocabulary, shared)) for request in alike]
+        return sequences
 
     def submit(self, sequence: Sequence) -> None:
         self.scheduler.submit(sequence)

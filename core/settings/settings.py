@@ -155,6 +155,12 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Bytes in a request's body."""
     max_reply_bytes: Annotated[Positive, LIMITS, ON_RAY] = 256 << 20
     """Bytes in one HTTP response. For a client that does not read, all of them are buffered."""
+    max_reply_logprobs: Annotated[Positive, LIMITS, ON_RAY] = 1 << 20
+    """Logprobs that one request holds in memory, alternatives included. Each takes up to 400 bytes."""
+    max_text_bytes: Annotated[Positive, LIMITS, ANYWHERE] = 3 << 19
+    """Bytes of one text to tokenize, but at least 12 for each token of context. Each takes up to 300."""
+    max_prompt_tokens: Annotated[Positive, LIMITS, ON_RAY] = 4 << 20
+    """Tokens in all prompts of one request. With `n` above 8, each counts `n` / 8 times."""
     max_json_depth: Annotated[Positive, LIMITS, ANYWHERE] = 64
     """Levels of nesting in a request's JSON."""
     max_sequences: Annotated[Positive, LIMITS, ON_RAY] = 1024

@@ -3,6 +3,7 @@
 The engine and the frontend's renderer both use this scanner, so they agree on where a reply ends.
 """
 
+from bisect import bisect_left
 from codecs import utf_8_decode
 from typing import Literal
 
@@ -47,9 +48,8 @@ class Scanner:
         self._min_tokens, self._max_tokens = request.min_tokens, request.max_tokens
         self._pieces = vocabulary.visible(request.skip_special_tokens)
         self._stops = Phrases(request.stop)
-        self._endings = {token: Finish("stop", token) for token in request.stop_token_ids}
-        if not request.ignore_eos:
-            self._endings |= dict.fromkeys(vocabulary.end_tokens, END)
+        self._stop_tokens = request.stop_token_ids  # searched in place: a set for each sequence is too large
+        self._end_tokens = frozenset() if request.ignore_eos else vocabulary.end_tokens
         self._tracker = _ReasoningTracker(request.reasoning, self._pieces) if request.reasoning else None
         self._decodes = bool(render or self._stops.sorted or self._tracker)
 
@@ -62,13 +62,19 @@ class Scanner:
     def push(self, cursor: Cursor, token: int) -> str:
         """Move past one token, and return the characters that it completes. A stop token has none."""
         cursor.tokens += 1
-        if token in self._endings:
-            cursor.finish = self._endings[token]
+        if ending := self._ending(token):
+            cursor.finish = ending
             return ""
         text = self._read(cursor, token) if self._decodes else ""
         if cursor.tokens >= self._max_tokens and cursor.finish is None:
             cursor.finish = LENGTH
         return text
+
+    def _ending(self, token: int) -> Finish | None:
+        if token in self._end_tokens:
+            return END
+        index = bisect_left(self._stop_tokens, token)
+        return Finish("stop", token) if self._stop_tokens[index : index + 1] == (token,) else None
 
     def _read(self, cursor: Cursor, token: int) -> str:
         tracker = self._tracker if cursor.phase != "answer" else None

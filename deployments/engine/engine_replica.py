@@ -98,7 +98,7 @@ class EngineReplica:
     def _prepare(self, requests: list[Request], mailbox: Mailbox) -> list[Any] | Failure:
         try:
             named = zip(requests, mailbox.unfinished, strict=True)
-            return [self._engine.prepare(replace(request, id=name)) for request, name in named]
+            return list(self._engine.prepare_all([replace(request, id=name) for request, name in named]))
         except RequestError as error:
             return Failure(error.message, error.param, error.status)
         except Exception:  # `prepare` changes no engine state, so only this request fails
@@ -124,11 +124,13 @@ def _load(settings: Settings) -> Any:
     # Ray sets this from `num_cpus`, which we use only for placement, not as a thread count.
     os.environ.pop("OMP_NUM_THREADS", None)
     progress.write("starting")
+    from sameseed.workers.rules import build_tables
     from sameseed.workers.startup import load_engine  # late, to keep torch out of the driver
 
     checkpoint = open_checkpoint(settings.model, settings.revision, weights=True)
     engine = load_engine(settings, checkpoint, progress.write)
     engine.runner.claim_memory()
+    build_tables(engine.vocabulary)
     return engine
 
 

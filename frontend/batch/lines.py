@@ -1,6 +1,5 @@
 """Parses a record, which is an OpenAI batch line or a bare request body, into a request."""
 
-import difflib
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import TypeVar
@@ -11,6 +10,7 @@ from msgspec import Raw
 from sameseed.core.errors import RequestError
 from sameseed.frontend.batch.records import Record
 from sameseed.frontend.body import wire
+from sameseed.frontend.body.hints import did_you_mean
 
 T = TypeVar("T")
 
@@ -62,8 +62,7 @@ def _request(fields: dict[str, Raw]) -> tuple[str, bytes]:
     if (body := fields.pop("body", None)) is None:
         return url or _implied_url(fields), msgspec.json.encode(fields)
     for name in fields:
-        nearest = difflib.get_close_matches(name[:80].lower(), ENVELOPE, n=1)
-        hint = f"Did you mean {nearest[0]}?" if nearest else "Settings go inside body."
+        hint = did_you_mean(name, ENVELOPE) or "Settings go inside body."
         raise RequestError(f"Unknown field {wire.excerpt(name)} beside body. {hint}", name[:80])
     return url or _implied_url(wire.split_object(body, "body")), bytes(body)
 

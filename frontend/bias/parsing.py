@@ -20,6 +20,7 @@ from sameseed.core.tokens.vocabulary import Vocabulary
 
 PARAM = "logit_bias"
 BAN, MAX_BIAS = -100, 100
+_SPARE_MARKS = 1 << 17  # so that a list with a few entries too many gets an error that names one
 
 Entries = tuple[NDArray[np.int64], NDArray[np.float64]]
 _Digits = Annotated[str, msgspec.Meta(pattern=r"\A[0-9]{1,18}\Z")]
@@ -37,6 +38,9 @@ def raw_digest(raw: bytes, vocabulary: Vocabulary) -> bytes:
 def normalize(raw: bytes, vocabulary_size: int) -> PackedBias | None:
     """Check and pack a list. A bias of 0 is kept, since it replaces a preset's."""
     raw = bytes(raw)
+    # An entry has at most 3 of these. Parsing millions would take hundreds of megabytes.
+    if sum(map(raw.count, b",[{")) > 3 * vocabulary_size + _SPARE_MARKS:
+        raise RequestError(f"{PARAM} has more entries than the vocabulary's {vocabulary_size} tokens", PARAM)
     ids, biases = _read_quickly(raw, vocabulary_size) or _read_carefully(raw, vocabulary_size)
     banned, named = np.zeros((2, vocabulary_size), np.bool_)
     values = np.zeros(vocabulary_size, np.float32)

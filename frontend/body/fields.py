@@ -4,7 +4,6 @@ A field is implemented if one of a dialect's body types declares it. `OTHER_FIEL
 other field that OpenAI, vLLM, SGLang or Triton defines.
 """
 
-import difflib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from msgspec import Raw, Struct
 from sameseed.core.errors import RequestError
 from sameseed.core.settings import Settings
 from sameseed.frontend.body import wire
+from sameseed.frontend.body.hints import did_you_mean
 
 Body = TypeVar("Body", bound=Struct)
 
@@ -129,6 +129,10 @@ class Fields:
                 raise RequestError(f"{name} is required.", name)
         return body_type(**values)
 
+    def suggest(self, name: str) -> None:
+        """Let the error for an unknown field suggest `name` too, though it is read elsewhere."""
+        self._known.add(name)
+
     def record_spelling(self, name: str, spelling: str) -> None:
         """Note that our field `name` came from the client's field `spelling`, which errors must name."""
         self._spellings[name] = self._spellings.get(spelling, spelling)
@@ -186,9 +190,8 @@ class Fields:
             raise RequestError(f"{spelling}{path.rstrip('`')}: {problem[:200]}.", spelling) from None
 
     def _unknown(self, name: str) -> RequestError:
-        nearest = difflib.get_close_matches(name[:80], self._known - {name}, n=1, cutoff=0)
-        hint = f" Did you mean {nearest[0]}?" if nearest else ""
-        return RequestError(f"Unknown field {wire.excerpt(name)}.{hint}", name[:80])
+        message = f"Unknown field {wire.excerpt(name)}. {did_you_mean(name, self._known)}"
+        return RequestError(message.rstrip(), name[:80])
 
 
 _ANY = msgspec.json.Decoder()

@@ -4,7 +4,7 @@ import codecs
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +19,7 @@ Json = dict[str, Any]
 _Path = tuple[str | int, ...]
 
 _MAX_FIELDS = 256
+_MAX_INNER_PARTS = 1 << 20
 _HUGE_BYTES = 3 << 20  # above this, making a Python object for each value may hold the GIL for seconds
 
 _split = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -73,6 +74,14 @@ def check_structure(document: bytes, name: str, max_depth: int, max_parts: int) 
         raise RequestError(f"{excerpt(name)} {problem}.", name[:80])
     if depths.max(initial=0) >= max_depth:
         raise RequestError(f"{excerpt(name)} nests the body deeper than {max_depth} levels.", name[:80])
+
+
+def check_inner_json(texts: Collection[str], name: str) -> None:
+    """Refuse JSON inside strings, which `check_structure` does not see, if it is too costly to parse."""
+    if sum(text.count("[") + text.count("{") for text in texts) > _MAX_INNER_PARTS:
+        raise RequestError(
+            f"{name} holds JSON text with more than {_MAX_INNER_PARTS} arrays and objects.", name
+        )
 
 
 def _outline(document: bytes) -> tuple[NDArray[np.bool_], NDArray[np.int32]]:

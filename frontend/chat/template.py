@@ -13,9 +13,10 @@ import msgspec
 from sameseed.core.checkpoint.files import CHAT_TEMPLATE, TOKENIZER_CONFIG
 from sameseed.core.errors import RequestError, SetupError
 from sameseed.core.settings import Settings
-from sameseed.frontend.body.wire import Json, excerpt
+from sameseed.frontend.body.wire import Json, check_inner_json, excerpt
 from sameseed.frontend.chat.conversation import Conversation, Message, PastCall, text_of
 from sameseed.frontend.chat.formats import FORMATS, HERMES, detect_format
+from sameseed.frontend.chat.time_limit import time_limit
 
 logger = logging.getLogger(__name__)
 
@@ -47,19 +48,22 @@ class ChatTemplate:
             raise RequestError(f"This model cannot chat: {self._damage}", field)
         if self.source is None:
             raise RequestError("This model has no chat template. Send a prompt, or set chat_template.", field)
+        calls = [call.function for message in conversation.messages for call in message.tool_calls or ()]
+        check_inner_json([call.arguments for call in calls if isinstance(call.arguments, str)], field)
         messages = [_plain(message, field) for message in conversation.messages]
         tools = [_plain_tool(tool.function) for tool in conversation.tools]
         variables = self._variables(conversation)
         try:
             if not self.has_tools:
                 messages, tools = self._spell_out_tools(messages, tools), []
-            text: str = self._tokenizer.apply_chat_template(
-                messages,
-                tools=tools or None,
-                chat_template=self._source_with_tools if tools else self.source,
-                tokenize=False,
-                **variables,
-            )
+            with time_limit():
+                text: str = self._tokenizer.apply_chat_template(
+                    messages,
+                    tools=tools or None,
+                    chat_template=self._source_with_tools if tools else self.source,
+                    tokenize=False,
+                    **variables,
+                )
         except Exception as error:  # a template is a program, and may raise anything on odd input
             raise RequestError(f"The chat template refused {field}: {str(error)[:300]}", field) from None
         return text
@@ -88,10 +92,12 @@ class ChatTemplate:
         """Put tools, calls and results in the text, since a template without tools would drop them."""
         tool_format = self.tool_format or HERMES
         for message in messages:
+            parts = [message["content"]]
             for call in message.pop("tool_calls", []):
                 function = call["function"]
                 written = _dump({"name": function["name"], tool_format.arguments_key: function["arguments"]})
-                message["content"] += f"\n{tool_format.start}\n{written}\n{tool_format.end}"
+                parts += [tool_format.start, written, tool_format.end]
+            message["content"] = "\n".join(parts)
         messages = _results_as_user_turns(messages)
         if tools:
             listing = "\n".join(_dump(tool["function"]) for tool in tools)

@@ -50,6 +50,15 @@ class Dialect(ABC):
     def model_name(self) -> str:
         return self.delivery.model or self.model.names[0]
 
+    @property
+    def needs_whole_reply(self) -> bool:
+        """False for a stream that never repeats what it has sent."""
+        return True
+
+    def repeated_text(self, choice: Choice) -> str:
+        """The text from the request that is written again with this choice."""
+        return ""
+
     @abstractmethod
     def _read(self, fields: Fields) -> None:
         """Set `query` and `delivery`."""

@@ -41,6 +41,9 @@ class Chat(OpenAIDialect):
         self._echoed = text_of(final.content) if echoes and goes_on else ""
         self._no_text = None if conversation.tools else ""  # a calls-only stream must sum to null content
 
+    def repeated_text(self, choice: Choice) -> str:
+        return self._echoed
+
     def _choice(self, choice: Choice, segment: Segment) -> Json:
         text = self._echoed + segment.text if segment.first else segment.text
         written = (

@@ -32,6 +32,9 @@ class Completions(OpenAIDialect):
         self.query = Query(prompts, options, allows_empty_reply=self.presentation.echo)
         self._offsets: dict[int, Offsets] = {}
 
+    def repeated_text(self, choice: Choice) -> str:
+        return self._echo(choice) if self.presentation.echo else ""
+
     def _choice(self, choice: Choice, segment: Segment) -> Json:
         echo = self._echo(choice) if self.presentation.echo and segment.first else None
         wanted = self.query.options.logprobs is not None

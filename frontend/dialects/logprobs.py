@@ -3,9 +3,11 @@
 import codecs
 from collections.abc import Iterable, Sequence
 
+from msgspec import Raw
+
 from sameseed.core.messages import Logprob
 from sameseed.core.tokens.vocabulary import Vocabulary
-from sameseed.frontend.body.wire import Json
+from sameseed.frontend.body.wire import Json, encode
 
 _FLOOR = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -15,6 +17,8 @@ def finite(value: float) -> float:
 
 
 class LogprobWriter:
+    """Each token's entry is encoded at once: as Python objects, it would take five times the memory."""
+
     def __init__(self, vocabulary: Vocabulary, tokens_as_ids: bool = False) -> None:
         self._pieces, self._tokens_as_ids = vocabulary.pieces, tokens_as_ids
 
@@ -26,12 +30,8 @@ class LogprobWriter:
         except UnicodeDecodeError:  # names are dict keys, and U+FFFD would make partial characters collide
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._bytes(token))
 
-    def for_chat(self, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> list[Json]:
-        return [
-            self._entry(token, logprob.value)
-            | {"top_logprobs": [self._entry(*other) for other in logprob.top]}
-            for token, logprob in zip(tokens, logprobs, strict=True)
-        ]
+    def for_chat(self, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> list[Raw]:
+        return [Raw(encode(self._with_top(*pair))) for pair in zip(tokens, logprobs, strict=True)]
 
     def for_completion(
         self, tokens: Sequence[int], logprobs: Sequence[Logprob | None], offsets: list[int]
@@ -40,21 +40,25 @@ class LogprobWriter:
             "tokens": [self.name(token) for token in tokens],
             "token_logprobs": [logprob and finite(logprob.value) for logprob in logprobs],
             "top_logprobs": [
-                logprob and self._by_name([*logprob.top, (token, logprob.value)])
+                logprob and Raw(encode(self._by_name([*logprob.top, (token, logprob.value)])))
                 for token, logprob in zip(tokens, logprobs, strict=True)
             ],
             "text_offset": offsets,
         }
 
-    def for_prompt(self, prompt: Sequence[int], logprobs: Sequence[Logprob]) -> list[Json | None]:
+    def for_prompt(self, prompt: Sequence[int], logprobs: Sequence[Logprob]) -> list[Raw | None]:
         """The first entry is None, since the first token has no logprob."""
-        return [None, *(self._by_id(*pair) for pair in zip(prompt[1:], logprobs, strict=True))]
+        return [None, *(Raw(encode(self._by_id(*pair))) for pair in zip(prompt[1:], logprobs, strict=True))]
 
     def _bytes(self, token: int) -> bytes:
         return self._pieces[token] if token < len(self._pieces) else b""  # a padding id has no bytes
 
     def _entry(self, token: int, value: float) -> Json:
         return {"token": self.name(token), "logprob": finite(value), "bytes": list(self._bytes(token))}
+
+    def _with_top(self, token: int, logprob: Logprob) -> Json:
+        top = [self._entry(*other) for other in logprob.top]
+        return self._entry(token, logprob.value) | {"top_logprobs": top}
 
     def _by_name(self, candidates: list[tuple[int, float]]) -> dict[str, float]:
         named: dict[str, float] = {}

@@ -34,6 +34,10 @@ class OpenAIDialect(Dialect):
         self.presentation = fields.take(Presentation)
         self.logprobs = LogprobWriter(self.model.vocabulary, self.presentation.return_tokens_as_token_ids)
 
+    @property
+    def needs_whole_reply(self) -> bool:
+        return not self.delivery.stream
+
     @abstractmethod
     def _choice(self, choice: Choice, segment: Segment) -> Json:
         """The fields that hold a segment's text and its logprobs."""

@@ -2,7 +2,7 @@
 
 import itertools
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from sameseed.core.errors import RequestError
 from sameseed.frontend.body.fields import Fields
@@ -169,7 +169,7 @@ class Responses(Dialect):
         status = "incomplete" if answer.choices[0].finish_reason == "length" else "completed"
         return item | {"role": "assistant", "status": status, "content": [part]}
 
-    def _logprobs(self, segment: Segment) -> list[Json]:
+    def _logprobs(self, segment: Segment) -> list[Raw]:
         return self._writer.for_chat(segment.token_ids, segment.logprobs) if segment.logprobs else []
 
     def _response(self, answer: Answer) -> Json:

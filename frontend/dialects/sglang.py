@@ -65,6 +65,9 @@ class SGLang(Dialect):
         self._is_batch = prompts is given or options.n > 1
         self._names = LogprobWriter(self.model.vocabulary)
 
+    def repeated_text(self, choice: Choice) -> str:
+        return self._body.rid or ""
+
     def whole(self, answer: Answer) -> Json | list[Json]:
         results = [self._result(answer, choice) for choice in answer.choices]
         return results if self._is_batch else results[0]

@@ -1,5 +1,7 @@
 """The routes that need no engine: the model list, vLLM's tokenizer routes, and the watermark detector."""
 
+from http import HTTPStatus
+
 from msgspec import Struct
 
 from sameseed.core.errors import RequestError
@@ -57,9 +59,8 @@ def tokenize(fields: Fields, model: ServedModel) -> Json:
             model.request_defaults.complete_chat(fields.take(Conversation)), "messages"
         )
     )
-    ids = model.tokenizer.encode(
-        text, is_text if body.add_special_tokens is None else body.add_special_tokens
-    )
+    add_special_tokens = is_text if body.add_special_tokens is None else body.add_special_tokens
+    ids = model.encode(text, add_special_tokens, "prompt" if is_text else "messages")
     names = model.tokenizer.pretrained.convert_ids_to_tokens(ids) if body.return_token_strs else None
     return {"count": len(ids), "max_model_len": model.context_length, "tokens": ids, "token_strs": names}
 
@@ -67,7 +68,11 @@ def tokenize(fields: Fields, model: ServedModel) -> Json:
 def detokenize(fields: Fields, model: ServedModel) -> Json:
     body = fields.take(DetokenizeBody)
     model.resolve_name(body.model)
+    _check_count(len(body.tokens), model.max_text_bytes, "ids", "tokens")
     model.check_ids(body.tokens, "tokens")
+    pieces = model.vocabulary.pieces
+    size = sum(len(pieces[token]) for token in body.tokens)
+    _check_count(size, model.settings.max_body_bytes, "bytes of text", "tokens")
     return {"prompt": model.tokenizer.decode(body.tokens)}
 
 
@@ -86,6 +91,15 @@ def detect(fields: Fields, model: ServedModel, detector: Detector) -> Detection:
     model.resolve_name(body.model)
     if (body.text is None) == (body.token_ids is None):
         raise RequestError("Give either text or token_ids.", "text")
-    ids = body.token_ids or model.tokenizer.encode(body.text or "", add_special_tokens=False)
+    ids = body.token_ids or model.encode(body.text or "", False, "text")
+    # The detector copies each token's context.
+    most = model.max_text_bytes * 4 // max(model.settings.watermark_context_width, 4)
+    _check_count(len(ids), most, "ids", "token_ids" if body.token_ids else "text")
     model.check_ids(ids, "token_ids")
     return detector.detect(ids)
+
+
+def _check_count(count: int, limit: int, unit: str, field: str) -> None:
+    if count > limit:
+        message = f"{field} comes to {count} {unit}; the limit is {limit}."
+        raise RequestError(message, field, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)

@@ -3,21 +3,18 @@
 import json
 import re
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
 from sameseed.core.errors import RequestError
-from sameseed.core.tokens.grammar_errors import brief, explain
 from sameseed.core.tokens.vocabulary import Vocabulary
-from sameseed.frontend.grammar.grammar_trial import survives
+from sameseed.frontend.grammar.trial import trials
 
 # One space, or a new line and its indentation. With no bound, a model can write whitespace for ever.
 WHITESPACE = r"\x20|\x0A[\x20\x09]{0,32}"
 # By default llguidance allows one tokenization of fixed text, so a ban on one of its tokens would leave none.
 LLGUIDANCE_OPTIONS = '%llguidance {"no_forcing": true}'
 MAX_GBNF_LENGTH = 64 << 10  # the converter's time grows with the square of this
-SAFE_LENGTH = 4 << 10  # a grammar this short cannot overflow the stack, so it skips `grammar_trial`
 
 Schema = dict[str, Any] | bool | str
 
@@ -48,16 +45,13 @@ def from_choice(choices: Sequence[str], param: str) -> str:
 
 def from_grammar(text: str, param: str) -> str:
     """From Lark or GBNF."""
-    from llguidance.gbnf_to_lark import gbnf_to_lark
-
     _check_text(text, param)
     if re.search(r"(?m)^[ \t]*root\s*::=", text):
         if len(text) > MAX_GBNF_LENGTH:
             raise RequestError(f"{param} is over {MAX_GBNF_LENGTH} characters of GBNF; use Lark", param)
-        try:
-            text = gbnf_to_lark(text)
-        except Exception as error:  # the converter raises bare Exceptions
-            raise RequestError(f"{param} is not valid GBNF: {brief(str(error))}", param) from error
+        text, error = trials.verdict("from_gbnf", text)
+        if error:
+            raise RequestError(f"{param} is not valid GBNF: {error}", param)
     elif not re.search(r"(?m)^[ \t]*[?!]?start\b", text):
         raise RequestError(f"{param} needs a first rule: 'start:' in Lark, or 'root ::=' in GBNF", param)
     return _checked(text, param, own_text=True)
@@ -88,18 +82,14 @@ def literal(text: str, vocabulary: Vocabulary) -> str:
     return " ".join(parts) or '""'
 
 
-@lru_cache(maxsize=16)  # clients send the same tools and formats again and again
 def _checked(lark: str, param: str, *, own_text: bool = False) -> str:
     from llguidance import LLMatcher
 
     grammar = LLMatcher.grammar_from_lark(f"{lark}\n{LLGUIDANCE_OPTIONS}\n")
-    if len(lark) > SAFE_LENGTH and not survives(grammar):
-        raise RequestError(f"{param} cannot be used: it is too deep or too complex to compile", param)
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    if failed:
+    if error := trials.verdict("check", grammar).error:
         # A line and column help only in text that the user wrote.
-        reason = messages[0] if own_text else re.sub(r"^(at )?\d+\(\d+\): ", "", messages[0])
-        raise RequestError(f"{param} cannot be used: {explain(reason)}", param)
+        reason = error if own_text else re.sub(r"^(at )?\d+\(\d+\): ", "", error)
+        raise RequestError(f"{param} cannot be used: {reason}", param)
     return grammar
 
 

@@ -6,7 +6,7 @@ import msgspec
 
 from sameseed.core.errors import RequestError
 from sameseed.core.tokens.vocabulary import Vocabulary
-from sameseed.frontend.body.wire import Json
+from sameseed.frontend.body.wire import Json, check_inner_json
 from sameseed.frontend.chat.call_grammar import call_grammar
 from sameseed.frontend.chat.conversation import Conversation
 from sameseed.frontend.chat.formats import ToolFormat
@@ -73,6 +73,7 @@ def _only_constraint(outputs: StructuredOutputs) -> tuple[str, Any]:
     if kind == "json_object":
         return "json", _ANY_OBJECT
     if kind == "json" and isinstance(value, str):
+        check_inner_json([value], "structured_outputs")
         try:
             return kind, msgspec.json.decode(value, type=Json)
         except (msgspec.DecodeError, RecursionError) as error:

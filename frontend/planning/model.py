@@ -22,6 +22,8 @@ from sameseed.frontend.planning.query import RequestOptions
 
 logger = logging.getLogger(__name__)
 
+_BYTES_FOR_A_TOKEN = 12  # three times what prose has, so that a text which fits the context is read
+
 
 class ServedModel:
     """Raises `SetupError` for a template, preset, marker or key that cannot work."""
@@ -33,6 +35,7 @@ class ServedModel:
         self.names = settings.served_model_name or (settings.model,)
         self.created = int(time.time())
         self.context_length = checkpoint.context_length(settings.max_model_len)
+        self.max_text_bytes = max(settings.max_text_bytes, _BYTES_FOR_A_TOKEN * self.context_length)
         self.vocabulary = Vocabulary.of(checkpoint)
         self.tokenizer = Tokenizer(checkpoint.load_tokenizer(), checkpoint.config, self.vocabulary.size)
         self.template = ChatTemplate(self.tokenizer.pretrained, settings, checkpoint.folder)
@@ -54,6 +57,13 @@ class ServedModel:
             )
             raise RequestError(message, "model", HTTPStatus.NOT_FOUND, "model_not_found")
         return name
+
+    def encode(self, text: str, add_special_tokens: bool, field: str) -> list[int]:
+        """The tokenizer takes up to 300 times a text's size in memory, so a long text is refused."""
+        if (size := len(text.encode())) > self.max_text_bytes:
+            message = f"{field} comes to {size} bytes of text; the limit is {self.max_text_bytes}."
+            raise RequestError(message, field, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+        return self.tokenizer.encode(text, add_special_tokens)
 
     def check_ids(self, ids: Sequence[int], field: str) -> None:
         if ids and (highest := max(ids)) >= (size := self.vocabulary.size):

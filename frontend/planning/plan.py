@@ -26,12 +26,18 @@ class RequestPlan:
     tool_names: set[str] = field(default_factory=set)
 
 
-def make_plan(query: Query, bias: PackedBias | None, model: ServedModel, request_id: str) -> RequestPlan:
+def make_plan(
+    query: Query,
+    bias: PackedBias | None,
+    model: ServedModel,
+    request_id: str,
+    max_prompt_tokens: int | None = None,
+) -> RequestPlan:
     """`bias` is the query's `logit_bias`, packed. Tokenizing and compiling a grammar may take seconds."""
     options, conversation = query.options, query.conversation
     _check_lengths(query)
     shared = _shared_settings(options, bias, model)
-    prompts = list(map(PromptEncoder(options, model, query.prompt_field).encode, query.prompts))
+    prompts = PromptEncoder(options, model, query.prompt_field).encode_all(query.prompts, max_prompt_tokens)
     names = {function.name for function in conversation.callable_functions()} if conversation else set()
     tool_format = None
     if conversation and names:

@@ -98,3 +98,10 @@ class Query(Struct, frozen=True):
     def conversation(self) -> Conversation | None:
         """The first prompt, if this is a chat. Any others differ from it only in their messages."""
         return self.prompts[0] if isinstance(self.prompts[0], Conversation) else None
+
+    @property
+    def may_have_grammar(self) -> bool:
+        options, conversation = self.options, self.conversation
+        return bool(
+            options.response_format or options.structured_outputs or (conversation and conversation.tools)
+        )

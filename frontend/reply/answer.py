@@ -66,6 +66,7 @@ class Choice:
         self._logprobs: list[Logprob] = []  # of the tokens that the renderer holds back
         self._held: list[Segment] = []  # text that may turn out to be part of a tool call
         self._segments: list[Segment] = []
+        self._begun = False
 
     @property
     def finish_reason(self) -> str | None:
@@ -87,7 +88,12 @@ class Choice:
 
     def whole(self) -> Segment:
         """All segments that `push` has returned so far, joined."""
-        return Segment.join(self._segments)
+        self._segments = [Segment.join(self._segments)]  # some streams ask after every token
+        return self._segments[0]
+
+    def forget(self) -> None:
+        """Free what a stream has sent. `whole` must not be called afterwards."""
+        self._segments, self.prompt_logprobs = [], []
 
     def push(self, output: Output) -> Segment | None:
         """Take the next output, and return what may now be sent."""
@@ -96,9 +102,10 @@ class Choice:
         if self._calls and self._calls.holding and not self.finish:
             return None
         segment, self._held = Segment.join(self._held), []
-        segment.first = not self._segments
+        segment.first = not self._begun
         if not (segment.token_ids or segment.text or segment.last):
             return None
+        self._begun = True
         self._segments.append(segment)
         return segment
 

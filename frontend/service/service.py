@@ -7,6 +7,7 @@ import traceback
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 from http import HTTPStatus
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,6 +30,7 @@ from sameseed.frontend.planning.query import Query
 from sameseed.frontend.reply.answer import Answer
 from sameseed.frontend.service.backend import Backend, Generation
 from sameseed.frontend.service.exchange import Exchange
+from sameseed.frontend.service.limits import Limits
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +62,11 @@ def as_request_error(error: Exception, request_id: str) -> RequestError:
     return RequestError(message, status=HTTPStatus.INTERNAL_SERVER_ERROR)
 
 
+def _read_batch_line(dialect: type[Dialect], fields: Fields, model: ServedModel) -> Dialect:
+    fields.suggest("custom_id")  # a line may hold it beside the request's fields
+    return dialect(fields, model)
+
+
 class BufferedResponse(NamedTuple):
     status: int
     body: bytes
@@ -74,6 +81,8 @@ class Service:
         # queue behind each other and not in front of small ones.
         self._threads = ThreadPoolExecutor(16, "sameseed-read")
         self._large_body_threads = ThreadPoolExecutor(2, "sameseed-read-large")
+        # So do queries with a grammar, whose threads may wait seconds for its trial.
+        self._grammar_threads = ThreadPoolExecutor(32, "sameseed-read-grammar")
         if self.settings.request_defaults:
             self._try_request_defaults()
 
@@ -85,7 +94,9 @@ class Service:
                 message = f"Unknown url {wire.excerpt(url)}. Use one of {', '.join(DIALECTS)}."
                 raise RequestError(message, "url", HTTPStatus.NOT_FOUND)
             self.check_body_size(len(body))
-            async with self.exchange(DIALECTS[url], body, request_id, may_stream=False) as exchange:
+            async with self.exchange(
+                partial(_read_batch_line, DIALECTS[url]), body, request_id, may_stream=False
+            ) as exchange:
                 return BufferedResponse(
                     HTTPStatus.OK.value, await exchange.whole(), request_id, exchange.unknown_fields
                 )
@@ -109,8 +120,9 @@ class Service:
         return await self.in_thread(len(body), read)
 
     async def in_thread(self, body_size: int, function: Callable[..., T], *arguments: Any) -> T:
-        threads = self._large_body_threads if body_size > _LARGE_BODY_BYTES else self._threads
-        return await asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
+        return await asyncio.get_running_loop().run_in_executor(
+            self._threads_for(body_size), function, *arguments
+        )
 
     @asynccontextmanager
     async def exchange(
@@ -122,18 +134,25 @@ class Service:
             dialect.delivery = replace(dialect.delivery, stream=False)
         query, delivery = dialect.query, dialect.delivery
         with dialect.fields.errors_in_client_spelling():
-            self._check_sequences(query)
-            async with self.generate(query, delivery, request_id, len(body)) as (answer, generation):
-                yield Exchange(dialect, answer, generation, unknown_fields, self.settings.max_reply_bytes)
+            limits = Limits(dialect, self.settings)
+            async with self.generate(query, delivery, request_id, len(body), limits) as (answer, generation):
+                yield Exchange(dialect, answer, generation, unknown_fields, limits)
 
     @asynccontextmanager
     async def generate(
-        self, query: Query, delivery: Delivery, request_id: str, body_size: int = 0
+        self,
+        query: Query,
+        delivery: Delivery,
+        request_id: str,
+        body_size: int = 0,
+        limits: Limits | None = None,
     ) -> AsyncIterator[tuple[Answer, Generation]]:
         """Plan a query and have the backend admit it. Leaving the context cancels whatever is unfinished."""
         raw_bias = bytes(query.options.logit_bias)
         bias = await self.backend.normalize_bias(raw_bias, self.model.vocabulary) if raw_bias else None
-        plan, answer = await self.in_thread(body_size, self._plan, query, bias, request_id)
+        threads = self._threads_for(body_size, query.may_have_grammar)
+        loop = asyncio.get_running_loop()
+        plan, answer = await loop.run_in_executor(threads, self._plan, query, bias, request_id, limits)
         generation = await self.backend.generate(
             plan.requests, request_id=request_id, stream=delivery.stream, interval=delivery.stream_interval
         )
@@ -143,10 +162,10 @@ class Service:
         finally:
             await asyncio.shield(generation.aclose())  # a disconnect may cancel this task twice
 
-    def _check_sequences(self, query: Query) -> None:
-        if (count := len(query.prompts) * query.options.n) > (limit := self.settings.max_sequences):
-            message = f"{query.prompt_field} and n come to {count} sequences; the limit is {limit}."
-            raise RequestError(message, query.prompt_field)
+    def _threads_for(self, body_size: int, may_have_grammar: bool = False) -> ThreadPoolExecutor:
+        if body_size > _LARGE_BODY_BYTES:
+            return self._large_body_threads
+        return self._grammar_threads if may_have_grammar else self._threads
 
     def _try_request_defaults(self) -> None:
         """Raise `SetupError` now for a default that this model would refuse in every request."""
@@ -156,6 +175,12 @@ class Service:
             bias = normalize(raw_bias, self.model.vocabulary.size) if raw_bias else None
             make_plan(query, bias, self.model, new_request_id())
 
-    def _plan(self, query: Query, bias: PackedBias | None, request_id: str) -> tuple[RequestPlan, Answer]:
-        plan = make_plan(self.model.request_defaults.complete(query), bias, self.model, request_id)
-        return plan, Answer(plan, self.model.vocabulary)
+    def _plan(
+        self, query: Query, bias: PackedBias | None, request_id: str, limits: Limits | None
+    ) -> tuple[RequestPlan, Answer]:
+        query = self.model.request_defaults.complete(query)
+        plan = make_plan(query, bias, self.model, request_id, limits.prompt_tokens if limits else None)
+        answer = Answer(plan, self.model.vocabulary)
+        if limits:
+            limits.check_before_work(answer)
+        return plan, answer

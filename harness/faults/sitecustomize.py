@@ -65,8 +65,8 @@ class FaultyEngine:
     def idle(self):
         return not self._faults
 
-    def prepare(self, request):
-        return request, self._engine.prepare(request)
+    def prepare_all(self, requests):
+        return list(zip(requests, self._engine.prepare_all(requests), strict=True))
 
     def submit(self, prepared):
         request, sequence = prepared

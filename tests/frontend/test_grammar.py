@@ -1,16 +1,19 @@
 import json
+import os
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
+from llguidance import LLMatcher
 
 from harness.schemas import SCHEMAS
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import Finish, Reasoning
 from sameseed.core.tokens.markers import Markers
 from sameseed.core.tokens.vocabulary import Vocabulary
-from sameseed.frontend.grammar import grammar
+from sameseed.frontend.grammar import grammar, trial
 from sameseed.workers.rules import Rules
 from tests.support.replies import allowed, assert_state_is_a_function_of_the_tokens, render, request, sample
 
@@ -192,3 +195,69 @@ def test_a_schema_is_never_fetched(tmp_path):
 def test_a_grammar_that_this_vocabulary_cannot_start_is_refused_before_the_reply(small, lark):
     with pytest.raises(RequestError, match="grammar"):
         Rules(request(grammar=grammar.from_grammar(lark, "grammar")), small)
+
+
+@pytest.fixture
+def tried(monkeypatch):
+    """The caps of each try, with an empty cache and less time for the second."""
+    tries, run = [], trial._Child.run
+    monkeypatch.setattr(trial, "CAPS", trial.Caps(0.5, 256))
+    monkeypatch.setattr(grammar, "trials", trials := trial.Trials())
+
+    def record(child, job, text, **options):
+        tries.append("first" if child is trials._first_try else "second")
+        return run(child, job, text, **options)
+
+    monkeypatch.setattr(trial._Child, "run", record)
+    return tries
+
+
+ENDLESS = {"type": "integer", "multipleOf": 99999989}
+
+
+@pytest.mark.parametrize(
+    "lark",
+    [
+        f"start: {grammar.json_rule(ENDLESS)}",
+        f"start: {grammar.json_rule({'properties': {'a': ENDLESS | {'multipleOf': 1073741824}}})}",
+        f"start: <[150000]> <|call|> {grammar.json_rule(ENDLESS)}",
+    ],
+    ids=["plain", "nested", "after special tokens"],
+)
+def test_a_grammar_that_compiles_for_ever_is_stopped_and_tried_only_once(tried, lark):
+    def refusal(_):
+        with pytest.raises(RequestError, match=r"^field cannot be used: it is too deep or too complex"):
+            grammar.from_grammar(lark, "field")
+
+    with ThreadPoolExecutor(3) as clients:
+        list(clients.map(refusal, range(6)))
+    assert tried == ["first", "second"]
+    assert regex("a+")
+
+
+def test_the_cap_on_memory_alone_stops_a_grammar():
+    endless = LLMatcher.grammar_from_lark(f"start: {grammar.json_rule(ENDLESS)}")
+    child = trial._Child(trial.Caps(cpu_seconds=20, mebibytes=40))
+    before = os.times().children_user
+    assert child.run("check", regex("a"), keep=True) == trial.Verdict()
+    assert child.run("check", endless, keep=True) is None
+    assert os.times().children_user - before < 19
+
+
+def test_a_grammar_that_needs_the_second_try_is_served(tried, monkeypatch):
+    monkeypatch.setattr(grammar.trials, "_first_try", trial._Child(trial.Caps(0.001, 64)))
+    assert grammar.from_json_schema({"type": "integer", "multipleOf": 4999}, "schema")
+    assert tried == ["first", "second"]
+
+
+def test_a_usual_grammar_does_not_wait_for_a_costly_one(tried):
+    with grammar.trials._second_try._lock:
+        assert regex("a") == regex("a")
+    assert tried == ["first"]
+
+
+def test_a_child_that_was_killed_while_idle_costs_no_request(tried):
+    regex("a")
+    grammar.trials._first_try._process.kill()
+    assert regex("b")
+    assert regex("c")

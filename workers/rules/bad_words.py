@@ -20,7 +20,7 @@ class BadWords:
 
     def __init__(self, words: tuple[bytes, ...], vocabulary: Vocabulary, skip_special_tokens: bool) -> None:
         self._words = Phrases(words)
-        self._index = _index(vocabulary, skip_special_tokens)
+        self._index = vocabulary_index(vocabulary, skip_special_tokens)
         self._always = self._index.containing(self._words.sorted)
         self.bans = lru_cache(maxsize=CACHED_STATES)(self._bans)
         self._completing = lru_cache(maxsize=CACHED_STARTS)(
@@ -103,5 +103,5 @@ def _end_of_run(pieces: list[bytes], prefix: bytes, first: int) -> int:
     return bisect_right(pieces, prefix, first, key=lambda piece: piece[: len(prefix)])
 
 
-_index = lru_cache(maxsize=4)(_Index)
+vocabulary_index = lru_cache(maxsize=4)(_Index)
 shared_bad_words = lru_cache(maxsize=8)(BadWords)

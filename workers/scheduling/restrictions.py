@@ -20,7 +20,7 @@ class Restrictions:
     def next(self, sequence: Sequence) -> list[Restriction]:
         """Empty if it is not ready. Raises `RequestError` as the rules do."""
         if sequence not in self._pending:
-            if not sequence.slow:
+            if not (sequence.slow or self._shares_a_busy_grammar(sequence)):
                 return compute_restrictions(sequence)
             self._pending[sequence] = self._aside.submit(compute_restrictions, sequence)
         return self._pending.pop(sequence).result() if self._pending[sequence].done() else []
@@ -34,10 +34,14 @@ class Restrictions:
         if self._pending:
             wait(self._pending.values(), _LONGEST_WAIT, FIRST_COMPLETED)
 
+    def _shares_a_busy_grammar(self, sequence: Sequence) -> bool:
+        """A request's sequences share one lexer, which a slow mask locks."""
+        return any(other.slow and other.rules.shared is sequence.rules.shared for other in self._pending)
+
 
 def compute_restrictions(sequence: Sequence) -> list[Restriction]:
-    """Also notes whether the sequence's grammar was slow."""
-    if sequence.request.grammar is None:
+    """Also notes whether the sequence's grammar or bad words were slow."""
+    if sequence.request.grammar is None and not sequence.request.bad_words:
         return sequence.rules.restrictions()
     start = time.thread_time()
     restrictions = sequence.rules.restrictions()

@@ -14,6 +14,7 @@ from sameseed.core.tokens.tokenizer import Tokenizer
 from tests.api.client import CHAT, COMPLETIONS, user
 from tests.api.conftest import also_on_ray, only_on_ray
 from tests.api.tiny.conftest import CONTEXT, KEY
+from tests.support.models import END
 
 
 @contextmanager
@@ -150,11 +151,11 @@ def test_a_reply_is_capped(client):
 
 
 def test_an_unstreamed_reply_is_capped_before_all_of_it_is_generated(client, server):
-    body = {"prompt": "a", "ignore_eos": True, "logprobs": 20, "n": 128, "max_tokens": 400}
+    body = {"prompt": "a", "logit_bias": {END: -100}, "logprobs": 20, "n": 128, "max_tokens": 400}
     before = server.engine.stats().reply_tokens
     assert client.refusal(COMPLETIONS, body, 413)["code"] == "reply_too_large"
     wait_for(lambda: server.engine.idle)
-    assert server.engine.stats().reply_tokens - before < 128 * 400
+    assert 0 < server.engine.stats().reply_tokens - before < 128 * 400
 
 
 @only_on_ray

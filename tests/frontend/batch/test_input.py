@@ -72,6 +72,7 @@ BAD_LINES = {
     b'{"custom_id": [], "prompt": "x"}': "custom_id must be a string",
     b'{"method": "GET", "body": {"prompt": "x"}}': "must be POST",
     b'{"customid": "x", "body": {"prompt": "x"}}': "Did you mean custom_id?",
+    b'{"id": "x", "body": {"prompt": "x"}}': "Did you mean custom_id?",
     b'{"seed": 1, "body": {"prompt": "x"}}': "go inside body",
     b'{"body": "x"}': "body must be a JSON object",
 }
