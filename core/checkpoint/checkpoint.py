@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from sameseed.core.checkpoint import files
-from sameseed.core.checkpoint.fields import ConfigFields, WeightIndex
+from sameseed.core.checkpoint.families import FAMILIES
+from sameseed.core.checkpoint.fields import ArchitectureFields, ConfigFields, WeightIndex
 from sameseed.core.checkpoint.file_hashes import file_hash
 from sameseed.core.checkpoint.files import Json, checked, read_json
 from sameseed.core.checkpoint.generation import Generation, read_generation
@@ -44,7 +45,10 @@ class Checkpoint:
             if not (self.folder / name).is_file():
                 _refuse_an_adapter(self.name, self.folder)
                 if name == files.WEIGHTS:
-                    raise SetupError(f"model {self.name!r} lacks {name}: its weights must be safetensors")
+                    raise SetupError(
+                        f"model {self.name!r} lacks {name}, or a weight_map in {files.WEIGHT_INDEX}: "
+                        "its weights must be safetensors"
+                    )
                 raise SetupError(f"model {self.name!r} lacks {name}, of weight_map in {files.WEIGHT_INDEX}")
         return [self.folder / name for name in names]
 
@@ -111,6 +115,8 @@ def open_checkpoint(model: str, revision: str | None = None, *, weights: bool = 
         _refuse_an_adapter(model, folder)
         raise SetupError(f"model {model!r} has no config.json")
     checked(config, ConfigFields, folder / files.CONFIG)
+    if config.get("model_type") in FAMILIES:
+        checked(config, ArchitectureFields, folder / files.CONFIG)
     checkpoint = Checkpoint(model, folder, found, config, read_generation(folder, config))
     if weights:
         checkpoint.weight_files()

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from sameseed.core.checkpoint.fields import ArchitectureFields
-from sameseed.core.checkpoint.files import CONFIG, checked
+from sameseed.core.checkpoint.files import CONFIG
 from sameseed.core.errors import SetupError
 
 FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3_text", "gpt2")
@@ -19,4 +18,3 @@ def check_supported(config: dict[str, Any]) -> None:
             f"{CONFIG}: quantization_config: quantized models are not supported; "
             "use bfloat16, float16 or float32 weights"
         )
-    checked(config, ArchitectureFields, CONFIG)

@@ -106,7 +106,7 @@ def read_generation(folder: Path, config: Json) -> Generation:
         path = folder / CONFIG
         given = (config.get("text_config") or {}) | config
         given = {name: value for name, value in given.items() if value != _WRITTEN_BY_DEFAULT.get(name)}
-    given = {name: value for name, value in given.items() if value is not None}
+    given = {name: _whole_as_int(value) for name, value in given.items() if value is not None}
     fields = checked(given, _Fields, path)
     if fields.max_length == _WRITTEN_BY_DEFAULT["max_length"]:
         fields.max_length = 0
@@ -130,6 +130,11 @@ def read_generation(folder: Path, config: Json) -> Generation:
         ignored=[name for name, off in _UNSUPPORTED.items() if given.get(name, off) != off]
         + [f"{name} of several tokens" for name in phrases if any(len(each) > 1 for each in phrases[name])],
     )
+
+
+def _whole_as_int(value: Any) -> Any:
+    """Some tools write 4096 as 4096.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def listed(value: Any) -> list[Any]:

@@ -52,7 +52,8 @@ def _load(texts: dict[str, str], load: Callable[[Path], Loaded]) -> Loaded:
 def _culprit(folder: Path, texts: dict[str, str], load: Callable[[Path], object]) -> str | None:
     contents = {name: read_json(folder / name) for name in texts if name.endswith(".json")}
     for name, content in contents.items():
-        for field in islice(content, _MOST_TRIALS):
+        # Without model_type, transformers skips most of its checks, whichever field is at fault.
+        for field in islice((key for key in content if key != "model_type"), _MOST_TRIALS):
             rest = {key: value for key, value in content.items() if key != field}
             try:
                 _load(texts | {name: json.dumps(rest)}, load)

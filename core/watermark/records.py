@@ -17,20 +17,27 @@ _NOT_JSON = object()
 
 @dataclass(frozen=True)
 class Record:
-    place: dict[str, Any]  # where it is in the file: its line, and a custom_id or choice if there is one
+    place: dict[
+        str, Any
+    ]  # where it is in the file: its line or item, and a custom_id or choice if there is one
     reply: str | list[Any] | None  # text or ids; None if there is neither, as on a batch's failed line
 
 
 def find_records(text: str) -> list[Record]:
     """Empty if `text` is not a file of replies. It may then be one reply that is itself JSON."""
     if (whole := _parse(text)) is not _NOT_JSON:
-        records = _records(whole, {}) if isinstance(whole, dict | list) else []
+        if isinstance(whole, list):
+            records = [each for index, item in enumerate(whole) for each in _records(item, {"item": index})]
+        else:
+            records = _records(whole, {})
         return records if any(record.reply is not None for record in records) else []
 
     # Not splitlines: it also splits at U+2028, which a JSON string may hold as it is.
-    lines = {number: _parse(line) for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    written = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    lines = {number: _parse(line) for number, line in written.items()}
     damaged = [number for number, value in lines.items() if not isinstance(value, dict | list | str)]
-    if damaged and not any(isinstance(value, dict) and any(_replies(value)) for value in lines.values()):
+    mostly_objects = 2 * sum(line.lstrip().startswith("{") for line in written.values()) > len(written)
+    if not lines or (damaged and not (mostly_objects and any(_replies(list(lines.values()))))):
         return []
     if damaged:
         raise RequestError(f"line {damaged[0]} is not a JSON record; if this is text, give --read-as text")

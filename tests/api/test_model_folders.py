@@ -50,7 +50,7 @@ def warnings_at_start(folder, caplog):
         lambda usual: {"bad_words_ids": [[usual[0]], [2]], "sequence_bias": [[[2], 2.5]]},
         lambda usual: {"sequence_bias": [[[usual[0]], -30.0], [[40], 1.5]]},
         lambda usual: {"max_new_tokens": 5, "max_length": 4},
-        lambda usual: {"max_new_tokens": None, "max_length": 9},
+        lambda usual: {"max_new_tokens": None, "max_length": 9.0},
         lambda usual: {"eos_token_id": [2, usual[1]], "min_new_tokens": 4},
         lambda usual: {"eos_token_id": [2, usual[1]], "min_length": 5},
     ],

@@ -116,9 +116,25 @@ def test_each_line_of_jsonl_is_a_reply(record, encoding, newline):
     assert len(read_replies(data, "text", None)) == 1
 
 
-@pytest.mark.parametrize("reply", ['{"city": "Paris"}', '["a", "b"]', '"Hi"', '{"a": 1}\nIt has one key.'])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '{"city": "Paris"}',
+        '["a", "b"]',
+        '"Hi"',
+        '{"a": 1}\nIt has one key.',
+        'Here:\n{"text": "a"}',
+        "# A title",
+    ],
+)
 def test_a_reply_that_is_itself_json_is_text(reply):
     assert read_reply(reply.encode(), "auto", None) == reply
+
+
+def test_the_items_of_an_array_are_replies_too():
+    data = json.dumps([{"custom_id": "a", "token_ids": [1]}, {"text": "b"}], indent=2).encode()
+    found = [(record.place, record.reply) for record in read_replies(data, "auto", None)]
+    assert found == [({"item": 0, "custom_id": "a"}, [1]), ({"item": 1}, "b")]
 
 
 def test_a_batch_output_gets_a_result_for_each_choice(tmp_path, key_file, capsys):

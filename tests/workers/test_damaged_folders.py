@@ -126,6 +126,7 @@ def test_each_field(tmp_path, file, family, options):
         ("config.json", "max_position_embeddings", "8k"),
         ("config.json", "max_position_embeddings", 10**12),
         ("config.json", "num_key_value_heads", 0),
+        ("config.json", "num_attention_heads", 0),
         ("config.json", "rms_norm_eps", -1.0),
         ("config.json", "is_causal", False),
         ("config.json", "layer_types", ["chunked_attention"] * 2),
