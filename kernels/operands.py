@@ -10,6 +10,8 @@ from typing import Literal
 
 from torch import Tensor
 
+from sameseed.kernels.quantized import Coding
+
 PAGE_TOKENS = 16
 MAX_HEAD_SIZE = 256
 TOP_LOGPROBS = 20
@@ -37,6 +39,12 @@ class Matrix:
     outputs: int
     inputs: int
     bias: Tensor | None = None  # float32 [outputs]
+    coding: Coding | None = None  # if set, `data` holds quantized codes
+
+    @property
+    def nbytes(self) -> int:
+        grids = self.coding.grids if self.coding else ()
+        return self.data.nbytes + sum(grid.values.nbytes for grid in grids)
 
 
 @dataclass(frozen=True)
