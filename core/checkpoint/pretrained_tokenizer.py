@@ -30,8 +30,8 @@ class PretrainedTokenizer:
 def load_pretrained(folder: Path, family: str) -> PretrainedTokenizer:
     if (folder / files.TOKENIZER).is_file():
         own = load_staged(folder, (files.TOKENIZER,), _read, f"{files.TOKENIZER}: model")
-        everything = (*_BESIDE, files.TOKENIZER)
-        return load_staged(folder, everything, partial(_choose, own, family), files.TOKENIZER_CONFIG)
+        everything, suspect = (*_BESIDE, files.TOKENIZER), f"{files.TOKENIZER} or {files.TOKENIZER_CONFIG}"
+        return load_staged(folder, everything, partial(_choose, own, family), suspect)
     if not files.has_tokenizer(folder):
         raise SetupError(f"{folder} has no tokenizer.json, tokenizer.model, or vocab.json with merges.txt")
     older = files.matching(folder, files.OLDER_TOKENIZER)
@@ -86,6 +86,7 @@ def _behaviour(tokenizer: Tokenizer) -> object:
     text = tokenizer.normalizer.normalize_str(_PROBE) if tokenizer.normalizer else _PROBE
     split = tokenizer.pre_tokenizer
     words = [word for word, _ in split.pre_tokenize_str(text)] if split else [text]
+    words = [words[0].lstrip("▁Ġ"), *words[1:]] if words else []  # add_prefix_space may overrule the file
     ids = [token.id for word in words for token in tokenizer.model.tokenize(word)]
     return words, ids, getattr(tokenizer.model, "ignore_merges", False)
 

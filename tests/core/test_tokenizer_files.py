@@ -33,9 +33,9 @@ def byte_level(regex, normalizer=None, bos="<s>"):
     return tokenizer
 
 
-def write(folder, content, family, declared):
+def write(folder, content, family, declared, **options):
     (folder / "tokenizer.json").write_text(content)
-    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": declared}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": declared} | options))
     (folder / "config.json").write_text(json.dumps({"model_type": family, "transformers_version": "4.50.0"}))
     return open_checkpoint(str(folder))
 
@@ -63,6 +63,16 @@ def test_the_ids_are_those_of_the_file_whatever_the_class(tmp_path, family, decl
     assert ids(checkpoint.load_tokenizer()) == ids(own).ids
     assert (ids(AutoTokenizer.from_pretrained(tmp_path)) != ids(own).ids) == was_wrong
     assert bool(checkpoint.corrections(512)) == was_wrong
+
+
+@pytest.mark.parametrize("options", [{}, {"legacy": True}, {"add_prefix_space": False}])
+def test_llama_2s_kind_keeps_the_leading_spaces_of_transformers(tmp_path, options):
+    own = sentencepiece_tokenizer().backend_tokenizer
+    own.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    own.pre_tokenizer = None
+    checkpoint, text = write(tmp_path, own.to_str(), "llama", "LlamaTokenizer", **options), "The</s>cat"
+    assert ids(checkpoint.load_tokenizer(), text) == ids(AutoTokenizer.from_pretrained(tmp_path), text)
+    assert not checkpoint.corrections(512)
 
 
 @pytest.mark.parametrize("model", [SMOL, GPT2])
