@@ -22,9 +22,14 @@ def batch(
     ],
     results: Annotated[str, typer.Argument(metavar="OUTPUT", help="JSONL results: a path or an address.")],
     settings: Settings,
+    allow_bad_lines: Annotated[
+        bool,
+        typer.Option("--allow-bad-lines", help="Exit with 0 if some lines succeed and the rest get a 4xx."),
+    ] = False,
 ) -> None:
     """Answer a file of requests. Run it again to resume."""
     from sameseed.deployments.batch.job import run_batch
+    from sameseed.frontend.batch.results import Outcome
 
     interrupt_on_signals()
     try:
@@ -34,8 +39,10 @@ def batch(
         raise typer.Exit(INTERRUPTED) from None
     print(tally.summary())
     ledger = tally.output.ledger
-    if ledger.failed:
-        raise typer.Exit(NONE_RAN if ledger.failed == ledger.count else SOME_FAILED)
+    if ledger.failed and ledger.failed == ledger.count:
+        raise typer.Exit(NONE_RAN)
+    if ledger.totals[Outcome.SERVER_ERROR] if allow_bad_lines else ledger.failed:
+        raise typer.Exit(SOME_FAILED)
 
 
 def _for_a_batch(settings: Settings) -> Settings:

@@ -6,7 +6,7 @@ spec:
   entrypoint: "" # each overlay gives the command
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 120 # time to read the summary
-  backoffLimit: 2 # a retry resumes from the results in the bucket
+  backoffLimit: 2 # a retry resumes from the bucket. Without --allow-bad-lines, one bad line would cause it.
 
   rayClusterSpec:
     rayVersion: 2.61.0

@@ -15,5 +15,5 @@ patches:
         name: sameseed-batch
       spec:
         entrypoint: >-
-          sameseed batch s3://my-bucket/requests.jsonl s3://my-bucket/results.jsonl
+          sameseed batch s3://my-bucket/requests.jsonl s3://my-bucket/results.jsonl --allow-bad-lines
           --model HuggingFaceTB/SmolLM2-135M-Instruct --device cpu --max-replicas 4

@@ -17,5 +17,5 @@ patches:
         name: sameseed-batch
       spec:
         entrypoint: >-
-          sameseed batch s3://my-bucket/requests.jsonl s3://my-bucket/results.jsonl
+          sameseed batch s3://my-bucket/requests.jsonl s3://my-bucket/results.jsonl --allow-bad-lines
           --model Qwen/Qwen3-8B --device cuda --max-model-len 16384 --max-replicas 8 --replica-timeout 1800

@@ -6,6 +6,7 @@ import pytest
 
 from sameseed import cli
 from sameseed.commands import batch
+from sameseed.deployments.batch import job
 from tests.support.batches import Echo, jsonl, run
 
 
@@ -30,6 +31,17 @@ def test_the_exit_status_covers_the_lines_of_earlier_runs(sameseed, model, statu
     status, said = sameseed("in", "out")
     assert status == expected
     assert f"2 lines: {2 - expected} succeeded, {expected} failed" in said
+
+
+@pytest.mark.parametrize(
+    ("statuses", "expected"), [({}, 0), ({"a": 400}, 0), ({"a": 500}, 1), ({"a": 400, "b": 404}, 2)]
+)
+def test_with_bad_lines_allowed_only_what_a_rerun_could_mend_or_no_success_fails(
+    sameseed, model, monkeypatch, statuses, expected
+):
+    tally = run(model, "in", "out", Echo(statuses))
+    monkeypatch.setattr(job, "run_batch", lambda *_: tally)
+    assert sameseed("in", "out", "--allow-bad-lines")[0] == expected
 
 
 def test_a_file_of_the_wrong_kind_is_explained(sameseed, tmp_path):
