@@ -13,6 +13,8 @@ applications:
       model: Qwen/Qwen3-8B
       device: cuda
       replicas: 1
+      # With no second GPU, an update must stop the old engine first. With one, remove this.
+      max_surge_percent: 0
       # The weights take 16.4 GB, and this context's KV cache 2.4 GB. A larger GPU can use all 40,960.
       max_model_len: 16384
       max_slots: 64

@@ -38,11 +38,15 @@ def http_application(
         ray_actor_options={"num_cpus": 0},
         # A client's connection cannot move to another ingress, so draining allows for the longest request.
         graceful_shutdown_timeout_s=settings.request_timeout or LONGEST_INGRESS_DRAIN,
+        max_surge_percent=100,
+        health_check_timeout_s=max(
+            2, settings.stall_timeout / 5
+        ),  # short, since no request avoids a frozen one
         **_ingress_scale(settings),
         **_common_options(),
     )
     application: serve.Application = ingress.bind(
-        settings, engines(settings), bias_cache(settings), prefer_node_keys
+        settings, engines(settings, behind_ingress=True), bias_cache(settings), prefer_node_keys
     )
     return application
 
@@ -61,20 +65,21 @@ def resolve(settings: Settings, checkpoint: Checkpoint) -> Settings:
     )
 
 
-def engines(settings: Settings) -> serve.Application:
+def engines(settings: Settings, *, behind_ingress: bool = False) -> serve.Application:
     """The engine deployment, for resolved settings."""
     deployment = serve.deployment(
         EngineReplica,
         ray_actor_options={"num_cpus": 0, "num_gpus": 1} if settings.device == "cuda" else {"num_cpus": 1},
         request_router_config={"request_router_class": CallerChoosesRouter},
         graceful_shutdown_timeout_s=settings.drain_timeout,
-        # Serve replaces a frozen replica after three timeouts: soon after its streams have failed over.
-        health_check_period_s=1,
-        health_check_timeout_s=max(3, settings.stall_timeout / 3),
+        max_surge_percent=settings.max_surge_percent if behind_ingress else 0,
+        health_check_timeout_s=max(
+            3, settings.stall_timeout / 3
+        ),  # replaced soon after its streams have left
         **_engine_scale(settings),
         **_common_options(),
     )
-    return deployment.bind(replace(settings, api_key=()))
+    return deployment.bind(replace(settings, api_key=()), behind_ingress)
 
 
 def bias_cache(settings: Settings) -> serve.Application:
@@ -87,6 +92,7 @@ def _common_options() -> dict[str, Any]:
         "max_ongoing_requests": UNLIMITED_REQUESTS,
         "graceful_shutdown_wait_loop_s": 0.2,
         "max_constructor_retry_count": 3,
+        "health_check_period_s": 1,  # Serve replaces a replica when three checks in a row time out
     }
 
 

@@ -1,16 +1,21 @@
 """The deployment that serves HTTP: the frontend, with the engine replicas as its backend."""
 
+import asyncio
+from collections.abc import AsyncIterator
 from typing import Any
 
 from msgspec.structs import replace
 from ray.serve.handle import DeploymentHandle
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.settings import Settings
 from sameseed.core.settings.configuration import read_environment
+from sameseed.deployments.calls import planning_digest
 from sameseed.deployments.client.cluster_backend import ClusterBackend
+from sameseed.deployments.cluster import rollout
 from sameseed.deployments.cluster.replica_process import prepare_process, without_torch
+from sameseed.deployments.handover import Handover, replay
 
 
 class Ingress:
@@ -28,10 +33,41 @@ class Ingress:
         keys = (node_keys or settings.api_key) if prefer_node_keys else (settings.api_key or node_keys)
         self._settings = replace(settings, api_key=keys)
         self._backend = ClusterBackend(settings, engines, bias_cache)
+        self._open_requests: set[asyncio.Event] = set()  # each is set when its response has ended
 
-    def __serve_build_asgi_app__(self) -> ASGIApp:
+    async def __serve_build_asgi_app__(self) -> ASGIApp:
         with without_torch():
             from sameseed.frontend.http import build_web_app  # late, to keep it out of the driver
 
             checkpoint = open_checkpoint(self._settings.model, self._settings.revision)
-            return build_web_app(self._settings, checkpoint, self._backend)
+            self._web_app = build_web_app(self._settings, checkpoint, self._backend)
+        self._web_app.add_middleware(Handover, self._backend, self._settings.replica_timeout)
+        self._web_app.add_middleware(self._track_requests)
+        rollout.announce_ingress(planning_digest(self._settings))
+        await rollout.wait_for_engines(self._backend.count_usable_engines)
+        return self._web_app
+
+    async def take_over(self, request: Scope, body: bytes) -> AsyncIterator[Message]:
+        """Answer a request that reached an older ingress. An empty response declines it."""
+        if not await self._backend.superseded():
+            async for message in replay(self._web_app, request, body):
+                yield message
+
+    async def drain(self) -> None:
+        """Refuse new requests, and return when the open ones have ended, within `drain_timeout`."""
+        self._backend.drain.begin(self._settings.drain_timeout)
+        for ended in list(self._open_requests):
+            await ended.wait()
+
+    def _track_requests(self, app: ASGIApp) -> ASGIApp:
+        async def tracked(scope: Scope, receive: Receive, send: Send) -> None:
+            ended = asyncio.Event()
+            if scope["type"] == "http":
+                self._open_requests.add(ended)
+            try:
+                await app(scope, receive, send)
+            finally:
+                self._open_requests.discard(ended)
+                ended.set()
+
+        return tracked

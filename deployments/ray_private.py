@@ -3,6 +3,7 @@
 Importing this module imports Ray, which reads its environment then: see `cluster.connected`.
 """
 
+import logging
 from typing import Any
 
 import ray
@@ -40,6 +41,8 @@ async def shut_down_handles() -> None:
     """Stop the routers of all deployment handles in this process."""
     client: Any = _get_global_client()
     await client.shutdown_cached_handles_async()
+    # Serve's long poll outlives the routers, and would log their closed event loop as an error.
+    logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
 
 
 def over_actor_calls(handle: DeploymentHandle[Any]) -> DeploymentHandle[Any]:

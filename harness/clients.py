@@ -40,12 +40,12 @@ class Faults:
 class Call:
     """One completion, read on a thread. An unstreamed reply counts as a single event."""
 
-    def __init__(self, server, *, headers=None, read=True, **body):
+    def __init__(self, server, *, headers=None, read=True, path="/v1/completions", **body):
         self.status, self.headers, self.events = None, {}, []
         self.times = []  # when each streamed event came
         self._connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=300)
         body = {"prompt": "Hello", "return_token_ids": True} | body
-        self._connection.request("POST", "/v1/completions", json.dumps(body), headers or {})
+        self._connection.request("POST", path, json.dumps(body), headers or {})
         self._socket = self._connection.sock
         self._thread = threading.Thread(target=self._read, daemon=True)
         if read:
@@ -60,7 +60,7 @@ class Call:
     def _read(self):
         with suppress(OSError, http.client.HTTPException), self._connection.getresponse() as reply:
             self.headers, self.status = reply.headers, reply.status
-            if "event-stream" not in reply.headers["content-type"]:
+            if "json" in reply.headers["content-type"]:
                 self.events.append(json.load(reply))
             for line in reply:
                 if line.startswith(b"data: {"):
@@ -110,3 +110,9 @@ def status(server, path):
     connection.request("GET", path)
     with connection.getresponse() as reply:
         return reply.status
+
+
+def is_ready(server):
+    with suppress(OSError, http.client.HTTPException):  # no proxy is listening, or it died meanwhile
+        return status(server, "/ready") == 200
+    return False

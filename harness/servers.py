@@ -53,6 +53,15 @@ class Server:
                     found.append(process)
         return found
 
+    def process_named(self, name):
+        return next(each for each in psutil.Process(self.process.pid).children() if each.name() == name)
+
+    def cluster(self):
+        """The cluster that this server started, for others to join."""
+        raylet = self.process_named("raylet")
+        address = re.search(r"--gcs-address=(\S+)", " ".join(raylet.cmdline()))[1]
+        return Cluster(address, int(self.url.rpartition(":")[2]), raylet.environ(), self.process)
+
     def metrics(self):
         """Every sample, as (name, labels, value)."""
         with urllib.request.urlopen(f"http://127.0.0.1:{self.metrics_port}/metrics", timeout=30) as reply:

@@ -14,6 +14,7 @@ Positive = Annotated[int, Meta(ge=1)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Share = Annotated[float, Meta(gt=0, le=1)]
+Percent = Annotated[int, Meta(ge=0, le=100)]
 Seconds = Annotated[float, Meta(gt=0, le=1_000_000)]
 ContextLength = Annotated[int, Meta(ge=2)]
 ContextWidth = Annotated[int, Meta(ge=1, le=64)]
@@ -133,6 +134,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Seconds of high load before a replica is added."""
     downscale_delay: Annotated[Seconds, SCALING, ON_RAY] = 300.0
     """Seconds of low load before a replica is removed."""
+    max_surge_percent: Annotated[Percent, SCALING, OVER_HTTP] = 100
+    """Extra engines that an update may start before it stops old ones. With no spare GPU, set it to 0."""
     message_rate: Annotated[Positive | None, SCALING, OVER_HTTP] = None
     """Messages a second that an engine sends over all its streams. By default, 40 on a CPU, 400 on a GPU."""
     bias_cache_bytes: Annotated[Positive, SCALING, ON_RAY] = 64 << 20

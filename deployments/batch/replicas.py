@@ -115,8 +115,6 @@ async def _handles(name: str) -> AsyncIterator[list[DeploymentHandle[Any]]]:
         yield handles
     finally:
         await ray_private.shut_down_handles()
-        # Serve's long poll outlives the routers, and would log the closed loop as an error.
-        logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
 
 
 @contextmanager

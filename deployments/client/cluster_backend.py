@@ -1,6 +1,8 @@
 """The frontend's `Backend` on a Serve cluster, for an ingress or a batch job's driver."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import closing, suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -11,12 +13,20 @@ from sameseed.core.messages import PackedBias, Request
 from sameseed.core.settings import Settings
 from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.deployments.bias_cache.bias_client import BiasClient
-from sameseed.deployments.calls import HEARTBEATS_PER_STALL_TIMEOUT, Submission, planning_digest, slots_of
+from sameseed.deployments.calls import (
+    HEARTBEATS_PER_STALL_TIMEOUT,
+    Refusal,
+    Submission,
+    planning_digest,
+    slots_of,
+)
 from sameseed.deployments.client.attempts import Attempt, Fleet, ReplicaLost
+from sameseed.deployments.client.drain import Drain
 from sameseed.deployments.client.generation import ResumingGeneration, overloaded
+from sameseed.deployments.cluster import rollout
 from sameseed.deployments.metrics import CallerMetrics
 
-READY_SECONDS = 2.0
+PROBE_SECONDS = 2.0
 
 
 class ClusterBackend:
@@ -25,7 +35,9 @@ class ClusterBackend:
     def __init__(
         self, settings: Settings, engines: DeploymentHandle[Any], bias_cache: DeploymentHandle[Any]
     ) -> None:
+        self.drain = Drain()
         self._settings = settings
+        self._engines = engines
         self._metrics = CallerMetrics()
         self._fleet = Fleet(engines, settings.stall_timeout)
         bias_timeout = settings.stall_timeout / HEARTBEATS_PER_STALL_TIMEOUT
@@ -41,10 +53,13 @@ class ClusterBackend:
     async def generate(
         self, requests: list[Request], *, request_id: str, stream: bool, interval: int | None
     ) -> ResumingGeneration:
+        self.drain.refuse_if_begun()
         submission = Submission(
             requests=requests, stream=stream, interval=interval if stream else None, edition=self._digest
         )
-        generation = ResumingGeneration(self._fleet, self._settings, self._metrics, submission, request_id)
+        generation = ResumingGeneration(
+            self._fleet, self._settings, self._metrics, self.drain, submission, request_id
+        )
         self._awaiting_admission += 1
         try:
             # Replicas enforce `max_queue`. This limits the requests that wait while none is running.
@@ -60,15 +75,35 @@ class ClusterBackend:
         return generation
 
     async def ready(self) -> bool:
-        if self._settings.min_replicas == 0:
-            return True  # a probe sent to the engines would scale them up from zero
-        attempt = Attempt(self._fleet, Submission(requests=[], skip_queue_limit=True))
-        try:
-            async with asyncio.timeout(READY_SECONDS):
-                await attempt.first_message()
-                await attempt.finish()
-        except (TimeoutError, ReplicaLost):
+        if self.drain.begun:
             return False
-        finally:
-            attempt.close()
-        return True
+        if self._settings.min_replicas == 0:  # a probe sent to the engines would scale them up from zero
+            return not await rollout.engines_cannot_start(self._engines.app_name)
+        async for usable in self._probe_engines():
+            if usable:
+                return True
+        return False
+
+    async def count_usable_engines(self) -> int:
+        return sum([usable async for usable in self._probe_engines()])
+
+    async def superseded(self) -> bool:
+        """Whether an update has left only engines of another edition."""
+        answers = set() if self.drain.begun else {usable async for usable in self._probe_engines()}
+        return answers == {False}
+
+    async def _probe_engines(self) -> AsyncIterator[bool]:
+        """For each engine that answers, whether it has our edition."""
+        probe = Submission(requests=[], edition=self._digest, skip_queue_limit=True)
+        asked: frozenset[str] = frozenset()
+        while True:
+            attempt, answer = Attempt(self._fleet, probe, asked), None
+            with suppress(TimeoutError, ReplicaLost), closing(attempt):
+                async with asyncio.timeout(PROBE_SECONDS):
+                    answer = await attempt.first_message()
+                    await attempt.finish()
+            if answer is not None:
+                yield not isinstance(answer, Refusal)
+            if not attempt.alternatives:
+                return
+            asked |= {str(attempt.replica)}

@@ -19,6 +19,7 @@ from sameseed.core.messages import Failure, Output, Request
 from sameseed.core.settings import Settings
 from sameseed.deployments.calls import OutputBatches, Refusal, Submission
 from sameseed.deployments.client.attempts import Attempt, Fleet, ReplicaLost
+from sameseed.deployments.client.drain import Drain
 from sameseed.deployments.metrics import CallerMetrics
 
 logger = logging.getLogger(__name__)
@@ -57,12 +58,14 @@ class ResumingGeneration:
         fleet: Fleet,
         settings: Settings,
         metrics: CallerMetrics,
+        drain: Drain,
         submission: Submission,
         request_id: str,
     ) -> None:
         self._fleet = fleet
         self._settings = settings
         self._metrics = metrics
+        self._drain = drain
         self._submission = submission
         self._request_id = request_id
         self._unfinished = {request.id: PartialReply(request) for request in submission.requests}
@@ -80,7 +83,7 @@ class ResumingGeneration:
         submission = replace(
             self._submission, requests=[each.remainder() for each in self._unfinished.values()]
         )
-        async with self._waiting_for_a_replica():
+        async with self._drain.until_the_deadline(), self._waiting_for_a_replica():
             self._latest = await self._place(submission)
         # To resume, a replica needs only this fingerprint. It may have other settings, or a full queue.
         self._submission = replace(
@@ -105,7 +108,8 @@ class ResumingGeneration:
         if time.monotonic() > self._deadline:  # checked at each message, heartbeats included
             raise self._out_of_time()
         try:
-            message = await self._attempt.next_message()
+            async with self._drain.until_the_deadline():
+                message = await self._attempt.next_message()
             assert isinstance(message, OutputBatches)
             self._latest = message
         except ReplicaLost as loss:
@@ -116,10 +120,10 @@ class ResumingGeneration:
 
     async def _place(self, submission: Submission) -> OutputBatches:
         """Offer the submission to one replica after another, until one admits it or all have refused."""
-        refused: frozenset[str] = frozenset()
+        refused: dict[str, Refusal] = {}
         while True:
             try:
-                answer = await self._offer(submission, refused)
+                answer = await self._offer(submission, frozenset(refused))
             except ReplicaLost as loss:
                 self._count_loss(loss)
                 await asyncio.sleep(RETRY_SECONDS)
@@ -127,9 +131,12 @@ class ResumingGeneration:
             if isinstance(answer, OutputBatches):
                 return answer
             self._attempt.close()
-            if isinstance(answer.reason, Failure) or not self._attempt.alternatives:
+            if isinstance(answer.reason, Failure):
                 raise _explain(answer)
-            refused |= {str(self._attempt.replica)}
+            refused[str(self._attempt.replica)] = answer
+            if not self._attempt.alternatives:
+                # In an update, the replicas that could have served it give the true reason.
+                raise overloaded() if Refusal("full") in refused.values() else _explain(answer)
 
     async def _offer(self, submission: Submission, avoid: frozenset[str]) -> OutputBatches | Refusal:
         self._attempt = Attempt(self._fleet, submission, avoid)
@@ -189,8 +196,6 @@ def _explain(refusal: Refusal) -> RequestError:
     match refusal.reason:
         case Failure(message, param, status):
             return RequestError(message, param, status)
-        case "full":
-            return overloaded()
         case "other edition":
             message = "The service is changing over to another model or other settings. Try again shortly."
             return RequestError(message, status=HTTPStatus.SERVICE_UNAVAILABLE, code="updating")

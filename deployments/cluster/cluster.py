@@ -18,6 +18,10 @@ from urllib.parse import urlsplit
 from sameseed.core.errors import SetupError
 from sameseed.core.settings import Settings
 from sameseed.deployments.cluster.janitor import Janitor
+from sameseed.deployments.cluster.watchdog import exiting_if_the_cluster_dies
+
+# gRPC would send Serve's calls between our own processes to `https_proxy`. It reads this variable first.
+DIRECT_GRPC = {"grpc_proxy": ""}
 
 # Worth setting on every node of any cluster. Each can be overridden from the environment.
 SERVE_TUNING = {
@@ -29,6 +33,11 @@ SERVE_TUNING = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
     # Kill an unhealthy replica at once. A frozen one cannot drain, and holds its GPU while Serve waits.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+    # Serve replaces its HTTP proxy after three failed checks, which by default are 10 s apart.
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "0.5",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "3",
+    "RAY_SERVE_PROXY_GRACEFUL_SHUTDOWN_TIMEOUT_S": "1",
+    **DIRECT_GRPC,
 }
 
 # Ray's default timers suit a large cluster. On one machine, slower ones save CPU while the server is idle.
@@ -63,6 +72,7 @@ PRIVATE = {
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_SKIP_METRICS": "1",  # the port is on loopback, and Prometheus could not know the token
     "RAY_gcs_rpc_server_reconnect_timeout_s": "3",  # how long the proxy outlives a killed driver
+    **DIRECT_GRPC,
 }
 
 REAL_HOME = "HOME_OUTSIDE_RAY"
@@ -118,7 +128,8 @@ def _private_cluster(settings: Settings) -> Iterator[None]:
             janitor.watch_new_processes()
             restore_home()
             _check_gpus(settings, int(ray.cluster_resources().get("GPU", 0)))
-            yield
+            with exiting_if_the_cluster_dies(janitor):
+                yield
 
 
 @contextmanager
@@ -138,7 +149,8 @@ def _joined(address: str) -> Iterator[None]:
         reason = str(error).strip().partition("\n")[0]
         raise SetupError(f"{refusal}: {reason}") from None
     try:
-        yield
+        with _environment(DIRECT_GRPC):
+            yield
     finally:
         ray.shutdown()
 

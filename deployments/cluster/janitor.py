@@ -22,11 +22,12 @@ class Janitor:
         # In a session of its own, out of reach of signals sent to the driver's process group.
         command = [sys.executable, "-P", __file__, str(folder)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True)
-        self._not_ours = _descendants()
+        self._seen = _descendants()
 
     def watch_new_processes(self) -> None:
-        """Send the script the id of every descendant that has started after it."""
-        started = _descendants() - self._not_ours
+        """Send the script the id of every descendant that has started since the last call."""
+        descendants = _descendants()
+        started, self._seen = descendants - self._seen, descendants
         with suppress(BrokenPipeError):
             print(*(process.pid for process in started), file=self._process.stdin, flush=True)
 
@@ -38,7 +39,7 @@ def _descendants() -> set[psutil.Process]:
     return set(psutil.Process().children(recursive=True))
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.NoSuchProcess):
         return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
     return False
@@ -54,7 +55,7 @@ def _watch(folder: str) -> None:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     deadline = time.monotonic() + EXIT_WAIT_SECONDS
-    while any(map(_is_alive, processes)) and time.monotonic() < deadline:
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.02)
     shutil.rmtree(folder, ignore_errors=True)
 

@@ -1,26 +1,27 @@
-"""Deploying an application from a driver, and taking it down again."""
+"""Deploying an application from a driver, and watching it."""
 
 import logging
 import re
+import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from ray import serve
-from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ApplicationStatus
 
 from sameseed.core.errors import SetupError
 from sameseed.core.settings import Settings
 from sameseed.deployments import ray_private
-from sameseed.deployments.cluster import progress
+from sameseed.deployments.cluster import progress, takedown
 from sameseed.deployments.preflight import check_port
 
 POLL_SECONDS = 0.4
 PENDING_NOTICE_SECONDS = 60  # after this long with no engine started, we say that the cluster has no room
 HEALTH_POLL_SECONDS = 10
+OWNERS = "sameseed-owners"  # for each application, a token of the driver that deployed it last
 TROUBLED = ("UNHEALTHY", "DEPLOY_FAILED")
 SERVE_LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
@@ -52,17 +53,31 @@ def running(
     report: Callable[[str], None],
     route_prefix: str | None = "/",
 ) -> Iterator[None]:
-    """Deploy, replacing any application of this name. Open requests get `drain_timeout` at the end."""
+    """Deploy, as an update of any application of this name, and take it down at the end."""
     target = serve.RunTarget(application, name=name, route_prefix=route_prefix, logging_config=SERVE_LOGGING)
-    drain_seconds = 0.0
+    before = serve.status().applications.get(name)
+    predecessor, token = ray_private.kv_get(OWNERS, name), secrets.token_hex()
+    ray_private.kv_put(OWNERS, name, token)
     try:
         _deploy(target)
-        _wait_until_running(name, report)
-        drain_seconds = settings.drain_timeout
+        _wait_until_running(name, before, report)
+    except BaseException:
+        if before and route_prefix:
+            ray_private.kv_put(OWNERS, name, predecessor or "")
+            report("The update is unfinished. The replicas that it has not replaced keep serving.")
+        elif settings.ray_address:
+            takedown.delete(name, 0)
+        raise
+    try:
         yield
     finally:
-        with suppress(RayError):  # a signal to the process group may have stopped a private cluster already
-            _delete(name, drain_seconds)
+        # A private cluster ends with us. On another, a later driver may have taken the application over.
+        if not settings.ray_address or ray_private.kv_get(OWNERS, name) == token:
+            if route_prefix:
+                report("Finishing open requests. Interrupt again to stop at once.")
+                takedown.drain(name, settings.drain_timeout)
+            if settings.ray_address:
+                takedown.delete(name, settings.drain_timeout)
 
 
 def report_health(name: str, report: Callable[[str], None]) -> None:
@@ -104,30 +119,27 @@ def _deploy(target: serve.RunTarget) -> None:
         raise SetupError(f"Serve refused the application: {_last_line(str(error))}") from None
 
 
-def _delete(name: str, drain_seconds: float) -> None:
-    ray_private.delete_without_waiting(name)
-    deadline = time.monotonic() + drain_seconds
-    while time.monotonic() < deadline and name in serve.status().applications:
-        time.sleep(POLL_SECONDS)
-
-
-def _wait_until_running(name: str, report: Callable[[str], None]) -> None:
+def _wait_until_running(name: str, before: Any, report: Callable[[str], None]) -> None:
     shown: set[str] = set()
     started = time.monotonic()
     while (status := serve.status().applications[name]).status != ApplicationStatus.RUNNING:
-        _raise_if_failed(status, report)
+        _raise_if_failed(status, before, report)
         stage = progress.read(name)
         if stage is None and time.monotonic() > started + PENDING_NOTICE_SECONDS:
             stage = "waiting for the cluster to make room"
+            stage += ". With no spare GPU, an update needs max_surge_percent 0" if before else ""
         if stage is not None and stage not in shown:
             shown.add(stage)
             report(f"Engine: {stage}")
         time.sleep(POLL_SECONDS)
 
 
-def _raise_if_failed(status: Any, report: Callable[[str], None]) -> None:
+def _raise_if_failed(status: Any, before: Any, report: Callable[[str], None]) -> None:
     """Stop at a replica's first `SetupError`, which Serve would retry and show only inside a traceback."""
-    for name, deployment in status.deployments.items():
+    # For a moment after a deploy, Serve still shows the failures of the one before.
+    earlier = {each.message for each in before.deployments.values()} if before else set()
+    changed = {name: each for name, each in status.deployments.items() if each.message not in earlier}
+    for name, deployment in changed.items():
         if refusals := re.findall(r"\bSetupError: (.+)", deployment.message):
             raise SetupError(refusals[-1])
         if deployment.status == "DEPLOY_FAILED":

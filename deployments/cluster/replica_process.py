@@ -10,13 +10,14 @@ from contextlib import contextmanager
 import ray
 
 from sameseed.deployments import ray_private
-from sameseed.deployments.cluster.cluster import restore_home
+from sameseed.deployments.cluster.cluster import DIRECT_GRPC, restore_home
 
 LOOPBACK = "127.0.0.1"
 
 
 def prepare_process() -> None:
     restore_home()
+    os.environ.update(DIRECT_GRPC)
     _log_to_the_driver()
     if ray.util.get_node_ip_address() == LOOPBACK:
         ray_private.bind_replica_grpc_to(LOOPBACK)

@@ -22,7 +22,7 @@ from sameseed.deployments.calls import (
     Submission,
     planning_digest,
 )
-from sameseed.deployments.cluster import progress
+from sameseed.deployments.cluster import progress, rollout
 from sameseed.deployments.cluster.replica_process import prepare_process
 from sameseed.deployments.engine.engine_thread import EngineThread
 from sameseed.deployments.engine.mailbox import Mailbox
@@ -36,7 +36,7 @@ WATCH_SECONDS = 1.0
 
 
 class EngineReplica:
-    def __init__(self, settings: Settings) -> None:
+    async def __init__(self, settings: Settings, behind_ingress: bool = False) -> None:  # type: ignore[misc]
         prepare_process()
         self._settings = settings
         self._digest = planning_digest(settings)
@@ -48,6 +48,8 @@ class EngineReplica:
         self._serials = itertools.count()
         self._calls: list[Mailbox] = []  # oldest first
         self._watcher = asyncio.create_task(self._watch())
+        if behind_ingress:
+            await rollout.wait_for_an_ingress(self._digest)
 
     async def generate(self, submission: Submission) -> AsyncIterator[EngineMessage]:
         if refusal := self._refusal(submission):

@@ -141,5 +141,6 @@ async def _compute(service: Service, reader: Reader[Any], request: Request) -> R
 
 async def _ready(service: Service, request: Request) -> Response:
     if not await service.backend.ready():
-        raise RequestError("No replica of the model is running.", status=HTTPStatus.SERVICE_UNAVAILABLE)
+        message = "A request would not be served: the server is stopping, or has no engine for it."
+        raise RequestError(message, status=HTTPStatus.SERVICE_UNAVAILABLE)
     return json_response({"status": "ok"})

@@ -9,6 +9,7 @@ from sameseed.commands.flags import with_settings
 from sameseed.commands.terminal import interrupt_on_signals, say
 from sameseed.core.settings import Settings
 from sameseed.core.settings.catalog import CATALOG
+from sameseed.core.settings.configuration import refuse_given
 
 APPLICATION = "sameseed"
 
@@ -26,6 +27,8 @@ def _serve(settings: Settings) -> None:
     from sameseed.deployments.preflight import check_model, check_ports
 
     started = time.monotonic()
+    if settings.ray_address is None:
+        refuse_given(settings, ["max_surge_percent"], "without ray_address: a private cluster has no updates")
     check_ports(settings)
     say(f"Fetching {settings.model}")
     checkpoint = check_model(settings, weights=settings.ray_address is None)
@@ -39,9 +42,7 @@ def _serve(settings: Settings) -> None:
         with serving_http(settings), running(application, APPLICATION, settings, report=say):
             say(f"Ready in {time.monotonic() - started:.0f} s")
             print(_greeting(settings), flush=True)
-            with suppress(KeyboardInterrupt):
-                report_health(APPLICATION, say)
-            say("Finishing open requests. Interrupt again to stop at once.")
+            report_health(APPLICATION, say)
 
 
 def _greeting(settings: Settings) -> str:

@@ -213,6 +213,7 @@ def test_a_start_that_cannot_work_ends_in_one_line(monkeypatch, capsys, tmp_path
         assert f"port {port}: Address already in use" in refusal(monkeypatch, capsys, "--port", port)
     assert "refused" in refusal(monkeypatch, capsys, tiny_model, "--ray-address", f"127.0.0.1:{port}")
     assert "--max-slots" in refusal(monkeypatch, capsys, "--max-slot", 1)
+    assert "max_surge_percent has no effect" in refusal(monkeypatch, capsys, "--max-surge-percent", 0)
     assert "absent" in refusal(monkeypatch, capsys, tmp_path / "absent", "--port", port)
     assert "mamba" in refusal(monkeypatch, capsys, tmp_path, "--port", port)
 

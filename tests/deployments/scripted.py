@@ -77,6 +77,7 @@ class Handle:
     replicas: list
     calls: list = field(default_factory=list)
     over_grpc: bool = False
+    app_name: str = "scripted"
 
     def options(self, _by_reference=True, **_):
         return Handle(self.replicas, self.calls, over_grpc=not _by_reference)

@@ -1,6 +1,7 @@
 """A real server with one engine, two slots and a queue of two. The last test kills that server."""
 
 import os
+import select
 import socket
 from pathlib import Path
 
@@ -12,14 +13,23 @@ from harness.servers import free_port, serve, survivors, wait_for
 
 SHORT = {"max_tokens": 20, "ignore_eos": True, "seed": 1}
 LONG = SHORT | {"max_tokens": 16_000}  # with slow steps, longer than any test waits
+PROXY_VARIABLES = ("https_proxy", "http_proxy", "HTTPS_PROXY", "HTTP_PROXY")
 HOLDINGS = ("num_requests_running", "num_requests_waiting", "pages_used", "bias_rows_used")
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, faults):
+def http_proxy():
+    """A company's proxy, as far as the cluster may know. It answers nobody."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, faults, http_proxy):
+    proxies = dict.fromkeys(PROXY_VARIABLES, f"http://127.0.0.1:{http_proxy.getsockname()[1]}")
     with serve(
         tiny_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=16_384),
-        environment=faults.environment,
+        environment=faults.environment | proxies | {"no_proxy": "", "NO_PROXY": ""},
         threads=1,
         max_slots=2,
         max_queue=2,
@@ -105,6 +115,12 @@ def test_a_reply_is_not_continued_under_another_fingerprint(server, faults):
     assert Call(server, **SHORT).wait().events[0]["system_fingerprint"].endswith("-other")
 
 
+def test_no_call_within_the_cluster_goes_to_the_proxy_that_engines_keep_for_the_hub(server, http_proxy):
+    assert Call(server, **SHORT).choices()
+    assert select.select([http_proxy], [], [], 0)[0] == []  # no connection waits to be accepted
+    assert set(PROXY_VARIABLES) <= set(server.process_named("raylet").environ())
+
+
 def test_rays_processes_do_not_interrupt_the_kernels_when_they_wake(server):
     (ingress,) = server.replicas("Ingress")
     assert os.sched_getscheduler(ingress.pid) == os.SCHED_BATCH
@@ -116,7 +132,7 @@ def test_after_sigkill_the_port_is_freed_and_nothing_stays(server):
             return probe.connect_ex(("127.0.0.1", int(server.url.rpartition(":")[2]))) != 0
 
     processes = server.processes()
-    folder = Path(next(each for each in processes if each.name() == "raylet").environ()["RAY_TMPDIR"])
+    folder = Path(server.cluster().environment["RAY_TMPDIR"])
     assert folder.stat().st_mode & 0o077 == 0
     server.process.kill()
     wait_for(port_is_free, 30)  # Ray's default is 60 s

@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import grpc
 import pytest
@@ -12,8 +12,9 @@ from ray.exceptions import ActorDiedError, ActorUnavailableError, OutOfMemoryErr
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import Failure, Request
 from sameseed.core.settings.configuration import make_settings
-from sameseed.deployments.calls import OutputBatches, Submission
+from sameseed.deployments.calls import OutputBatches, Submission, planning_digest
 from sameseed.deployments.client import attempts, cluster_backend, generation
+from sameseed.deployments.cluster import rollout
 from tests.deployments.clock import Clock
 from tests.deployments.scripted import SILENCE, Handle, Replica, whole_reply
 
@@ -27,6 +28,7 @@ DEATHS = [
     asyncio.CancelledError(),
 ]
 DEATH = DEATHS[0]
+OTHER_EDITION = Replica(refusal="other edition")
 
 
 def request(**fields):
@@ -283,6 +285,73 @@ def test_ready_means_that_an_engine_answers(caller_of, replicas, ready):
     assert [call.cancelled for call in caller.calls] == [True]
 
 
-def test_a_readiness_probe_does_not_wake_a_service_that_scales_to_zero(caller_of):
+@pytest.mark.parametrize(
+    ("replicas", "expected"),
+    [
+        ([], (False, 0, False)),
+        ([OTHER_EDITION] * 2, (False, 0, True)),
+        ([OTHER_EDITION, Replica(), Replica()], (True, 2, False)),
+        ([Replica(SILENCE), Replica(DEATH), Replica()], (True, 1, False)),
+        ([Replica(SILENCE), OTHER_EDITION], (False, 0, True)),
+    ],
+)
+def test_probes_pass_over_engines_that_are_lost_or_of_another_edition(caller_of, replicas, expected):
+    caller = caller_of(*replicas)
+
+    async def scenario():
+        backend = caller.backend
+        return await backend.ready(), await backend.count_usable_engines(), await backend.superseded()
+
+    assert caller.clock.run(scenario()) == expected
+    assert {call.submission.edition for call in caller.calls} == {planning_digest(make_settings())}
+
+
+def test_in_an_update_a_full_queue_is_still_a_429(caller_of):
+    assert caller_of(Replica(refusal="full"), OTHER_EDITION).error().code == "overloaded"
+
+
+@pytest.mark.parametrize(
+    ("status", "states", "ready"),
+    [
+        ("HEALTHY", {}, True),
+        ("DEPLOY_FAILED", {"RUNNING": 1}, True),
+        ("DEPLOY_FAILED", {"STOPPING": 1}, False),
+    ],
+)
+def test_a_service_that_scales_to_zero_is_not_woken_and_is_ready_unless_no_engine_can_start(
+    caller_of, monkeypatch, status, states, ready
+):
+    engines = SimpleNamespace(status=status, replica_states=states)
+    monkeypatch.setattr(rollout, "engine_status", AsyncMock(return_value=engines))
     caller = caller_of(min_replicas=0, max_replicas=1)
-    assert (caller.clock.run(caller.backend.ready()), caller.calls) == (True, [])
+    assert (caller.clock.run(caller.backend.ready()), caller.calls) == (ready, [])
+
+
+@pytest.mark.parametrize(
+    "replicas", [[], [Replica()], [Replica(SILENCE, 1)]], ids=["queued", "running", "stalled"]
+)
+def test_a_drain_ends_an_open_reply_at_its_deadline(caller_of, replicas):
+    caller = caller_of(*replicas)
+
+    async def scenario():
+        asyncio.get_running_loop().call_later(1.5, caller.backend.drain.begin, 2)
+        await caller.read()
+
+    with pytest.raises(RequestError, match="within drain_timeout") as raised:
+        caller.clock.run(scenario())
+    assert (raised.value.status, raised.value.code, caller.clock.now) == (503, "stopping", pytest.approx(3.5))
+    assert [call.cancelled for call in caller.calls] == [True]
+
+
+def test_in_a_drain_an_open_reply_still_fails_over_and_a_new_one_is_refused(caller_of):
+    caller = caller_of(Replica(DEATH, 3), Replica())
+
+    async def scenario():
+        asyncio.get_running_loop().call_later(1.5, caller.backend.drain.begin, 20)
+        await caller.read()
+        assert not await caller.backend.ready()
+        await caller.read(request(id="b"))
+
+    with pytest.raises(RequestError, match="takes no new requests"):
+        caller.clock.run(scenario())
+    assert (caller.tokens(), caller.tried) == (whole_reply(request()), [0, 1])

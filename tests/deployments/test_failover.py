@@ -211,12 +211,16 @@ def test_metrics_and_logs_tell_what_happened_and_no_secret(server):
         assert secret not in server.log + json.dumps(server.metrics())
 
 
-def test_sigterm_finishes_open_replies_and_leaves_no_process(server, faults):
+def test_sigterm_finishes_open_replies_refuses_new_ones_and_leaves_no_process(server, faults):
     expected, salt = Call(server, **LONG).choices(), faults.salt("held")
     call = Call(server, **LONG, cache_salt=salt).begun()
     processes = server.processes()
     server.process.terminate()
-    wait_for(lambda: "Finishing open requests" in server.log)
+    wait_for(lambda: status(server, "/ready") == 503)
+    refused = Call(server, **LONG).wait()
+    assert (refused.status, refused.headers["retry-after"], refused.error["code"]) == (503, "5", "stopping")
+    triton = Call(server, path="/v2/models/ensemble/generate", prompt=None, text_input="Hello").wait()
+    assert (triton.status, triton.error) == (503, refused.error["message"])
     faults.release(salt)
     assert call.choices() == expected
     assert server.process.wait(90) == 0

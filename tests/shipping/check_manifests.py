@@ -106,6 +106,13 @@ def test_the_pods_have_the_image_and_what_they_refer_to(overlay):
             assert claim == one(overlay, "PersistentVolumeClaim")["metadata"]["name"]
 
 
+@pytest.mark.parametrize("overlay", SERVICES + JOBS)
+def test_calls_within_the_cluster_bypass_an_http_proxy(overlay):
+    variables = one(overlay, "ConfigMap")["data"]
+    assert variables["grpc_proxy"] == ""
+    assert {"localhost", "127.0.0.1", ".svc"} <= set(variables["no_proxy"].split(","))
+
+
 @pytest.mark.parametrize("overlay", SERVICES)
 def test_a_service_has_the_shipped_config_and_room_and_time_for_it(overlay):
     spec, groups = one(overlay, "RayService")["spec"], groups_of(overlay)
@@ -113,8 +120,9 @@ def test_a_service_has_the_shipped_config_and_room_and_time_for_it(overlay):
     (application,) = yaml.safe_load(spec["serveConfigV2"])["applications"]
     settings = make_settings(**application["args"])
 
-    assert groups["engine"]["maxReplicas"] >= settings.max_replicas
-    assert groups["ingress"]["maxReplicas"] >= (settings.max_ingress_replicas or settings.ingress_replicas)
+    assert groups["engine"]["maxReplicas"] > settings.max_replicas  # an update needs a spare
+    ingresses = settings.max_ingress_replicas or settings.ingress_replicas
+    assert groups["ingress"]["maxReplicas"] >= 2 * ingresses
     offered = json.loads(*shlex.split(groups["ingress"]["rayStartParams"]["resources"]))
     for deployment in application["deployments"]:
         assert deployment.get("ray_actor_options", {}).get("resources", {}).items() <= offered.items()
@@ -147,6 +155,7 @@ def test_a_jobs_entrypoint_is_a_command_that_we_accept(overlay, monkeypatch):
     monkeypatch.setattr(job, "run_batch", stop_at_the_start)
     program, *arguments = shlex.split(one(overlay, "RayJob")["spec"]["entrypoint"])
     assert program == "sameseed"
+    assert "--allow-bad-lines" in arguments  # or KubeRay would run the job again for one bad line
     assert cli.app(arguments, standalone_mode=False) == groups_of(overlay)["engine"]["maxReplicas"]
 
 

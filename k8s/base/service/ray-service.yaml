@@ -78,7 +78,7 @@ spec:
       - groupName: engine
         replicas: 2
         minReplicas: 0 # Serve's min_replicas decides
-        maxReplicas: 4
+        maxReplicas: 5 # max_replicas, and a spare for updates
         rayStartParams:
           num-cpus: "1" # room for one engine, which uses every core of the pod
         template:
@@ -114,7 +114,7 @@ spec:
       - groupName: ingress
         replicas: 2
         minReplicas: 2
-        maxReplicas: 4
+        maxReplicas: 8 # twice the most ingresses, since an update starts the new ones beside the old
         rayStartParams:
           num-cpus: "0" # no room for an engine
           resources: '"{\"ingress\": 1, \"bias_cache\": 1}"'

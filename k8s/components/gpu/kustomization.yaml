@@ -5,11 +5,14 @@ resources:
   - model-cache.yaml
   - values.yaml
 replacements:
-  - source: {kind: Values, fieldPath: maxEngines}
+  - source: {kind: Values, fieldPath: maxServiceEngines}
     targets:
       - select: {kind: RayService}
         fieldPaths:
           - spec.rayClusterConfig.workerGroupSpecs.[groupName=engine].maxReplicas
+
+  - source: {kind: Values, fieldPath: maxEngines}
+    targets:
       - select: {kind: RayJob}
         fieldPaths:
           - spec.rayClusterSpec.workerGroupSpecs.[groupName=engine].maxReplicas

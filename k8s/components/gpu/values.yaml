@@ -5,7 +5,8 @@ metadata:
   name: gpu
   annotations:
     config.kubernetes.io/local-config: "true" # read while rendering, and never sent to the cluster
-maxEngines: 8
+maxEngines: 8 # of a batch job
+maxServiceEngines: 9 # the config's max_replicas, and a spare for updates
 engineResources:
   requests: {cpu: "3", memory: 24Gi, nvidia.com/gpu: "1"}
   limits: {memory: 24Gi, nvidia.com/gpu: "1"}
