@@ -23,6 +23,7 @@ _HASHED = (*files.SMALL_FILES, *files.OLDER_TOKENIZER, "chat_template.json")
 # transformers' default context lengths, for configs that state none (Gemma 3's do not).
 UNSTATED_CONTEXTS = {"gemma3": 131072, "gemma3_text": 131072, "gpt2": 1024}
 LONGEST_CONTEXT = 2**24  # beyond it, float32 cannot tell one position from the next
+_CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "rope_scaling", "rope_parameters")
 _HOW_TO_MERGE = "merge it with PEFT's merge_and_unload(), and serve the saved result"
 
 
@@ -58,10 +59,9 @@ class Checkpoint:
             raise SetupError(f"max_model_len is {max_model_len}, above the model's context length of {own}")
         if length := max_model_len or (own if own and own <= LONGEST_CONTEXT else None):
             return length
-        problem = f"and the RoPE's factor give a context of {own} tokens" if own else "is not stated"
-        raise SetupError(
-            f"{self.folder / files.CONFIG}: max_position_embeddings {problem}: set max_model_len"
-        )
+        sources = ", ".join(name for name in _CONTEXT_FIELDS if self.text_config.get(name))
+        problem = f"{sources}: the context is {own} tokens" if own else "it has no max_position_embeddings"
+        raise SetupError(f"{self.folder / files.CONFIG}: {problem}: set max_model_len")
 
     def load_tokenizer(self) -> Any:
         return self._pretrained.tokenizer

@@ -103,6 +103,8 @@ def test_each_field(tmp_path, file, family, options):
     sound, generator, unexplained = json.loads((folder / file).read_text()), random.Random(file + family), []
     for path in places(sound):
         for value in generator.sample(VALUES, TRIES):
+            if (path, value) == (("num_attention_heads",), ABSENT):
+                continue  # its default clashes with hidden_size, which is then the field that is named
             (folder / file).write_text(json.dumps(changed(sound, path, value)))
             try:
                 start(folder)
@@ -125,6 +127,7 @@ def test_each_field(tmp_path, file, family, options):
         ("generation_config.json", "suppress_tokens", list(range(999))),
         ("config.json", "max_position_embeddings", "8k"),
         ("config.json", "max_position_embeddings", 10**12),
+        ("config.json", "rope_parameters", YARN | {"original_max_position_embeddings": 10**12}),
         ("config.json", "num_key_value_heads", 0),
         ("config.json", "num_attention_heads", 0),
         ("config.json", "rms_norm_eps", -1.0),
