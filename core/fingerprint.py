@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from sameseed.core.checkpoint import Checkpoint
+from sameseed.core.errors import SetupError
 from sameseed.core.settings import Scope, Settings
 from sameseed.core.settings.catalog import CATALOG, names_in
 from sameseed.core.watermark import read_keys
@@ -46,6 +47,14 @@ def fingerprint(
         # A slow hash, so that guessing the key from the fingerprint is no easier than from watermarked text.
         material = hashlib.pbkdf2_hmac("sha256", json.dumps(keys).encode(), material, 100_000)
     return f"fp_{hashlib.sha256(material).hexdigest()[:12]}"
+
+
+def check_expected(settings: Settings, found: str) -> None:
+    if settings.expect_fingerprint not in (None, found):
+        raise SetupError(
+            f"system_fingerprint is {found}, but expect_fingerprint is {settings.expect_fingerprint}. "
+            "The model, a setting, the device or a library has changed in a way that can change replies."
+        )
 
 
 def _version(library: str) -> str | None:

@@ -7,7 +7,7 @@ import torch
 
 from sameseed.core.checkpoint import Checkpoint
 from sameseed.core.errors import SetupError
-from sameseed.core.fingerprint import fingerprint
+from sameseed.core.fingerprint import check_expected, fingerprint
 from sameseed.core.settings import Settings
 from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.core.watermark import read_keys
@@ -55,11 +55,14 @@ def load_engine(
     if vocabulary.size > decoder.spec.logits:
         raise SetupError(f"the tokenizer has {vocabulary.size} tokens, and the model {decoder.spec.logits}")
 
+    system_fingerprint = fingerprint_of(settings, checkpoint, decoder)
+    check_expected(settings, system_fingerprint)
+
     progress("compiling and checking the kernels")
     check_briefly(decoder, vocabulary, watermark, context)
 
     sizes = choose_sizes(settings, decoder, context)
-    engine = Engine(decoder, vocabulary, sizes, watermark, fingerprint_of(settings, checkpoint, decoder))
+    engine = Engine(decoder, vocabulary, sizes, watermark, system_fingerprint)
     engine.runner.warm_up()
     return engine
 

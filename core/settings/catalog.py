@@ -66,6 +66,8 @@ class SettingInfo:
                 return f"a number from {low} to {high}"
             case inspect.FloatType(gt=low, le=high):
                 return f"a number above {low}, up to {high}"
+            case inspect.Metadata(extra_json_schema={"description": str(description)}):
+                return description
             case inspect.VarTupleType():
                 return "one or more strings"
             case inspect.DictType(value_type=inspect.DictType()):

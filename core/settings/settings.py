@@ -9,6 +9,7 @@ from sameseed.core.settings.scopes import Scope
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Text = Annotated[str, Meta(min_length=1)]
+Fingerprint = Annotated[str, Meta(pattern=r"^fp_[0-9a-f]{12}\Z", description="`fp_` and 12 hex digits")]
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
@@ -67,6 +68,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Whether an unknown request field gets a 400, or is only named in a response header."""
     exclude_input_in_output: Annotated[bool, MODEL, OVER_HTTP | FINGERPRINT] = False
     """Leave the prompt out of unstreamed replies on the Triton Inference Server routes."""
+    expect_fingerprint: Annotated[Fingerprint | None, MODEL, ANYWHERE] = None
+    """Refuse to start under any other `system_fingerprint`, so that no change of replies goes unnoticed."""
 
     device: Annotated[Literal["auto", "cpu", "cuda"], ENGINE, ANYWHERE | CHECK | FINGERPRINT] = "auto"
     """Where the model runs. `auto` prefers GPUs."""

@@ -16,7 +16,7 @@ from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 
 from sameseed.core.checkpoint import Checkpoint
-from sameseed.core.errors import SetupError
+from sameseed.core.errors import RequestError, SetupError
 from sameseed.core.settings import Settings
 from sameseed.deployments import app, ray_private
 from sameseed.deployments.bias_cache.bias_cache import BiasCache
@@ -97,6 +97,8 @@ async def _feed(
     async with _handles(name) as handles, asyncio.TaskGroup() as tasks:
         with without_torch():
             service = Service(ServedModel(settings, checkpoint), ClusterBackend(settings, *handles))
+        if tally.output.ledger.fingerprints:
+            tally.warn_if_new(await _fingerprint(service))
         feeder = Feeder(partial(_answer, service), tally.add)
         background = [
             tasks.create_task(each) for each in (_follow_replicas(feeder, name, settings), tally.keep())
@@ -125,6 +127,16 @@ def _sigterm_as_sigint() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+async def _fingerprint(service: Service) -> str:
+    """Ask an engine, by a call with no requests: only it knows its device, kernels and libraries."""
+    try:
+        generation = await service.backend.generate([], request_id="probe", stream=False, interval=None)
+    except RequestError as error:
+        raise SetupError(error.message) from None
+    await generation.aclose()
+    return generation.fingerprint
 
 
 async def _answer(service: Service, url: str, body: bytes) -> BufferedResponse:

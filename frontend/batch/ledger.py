@@ -2,15 +2,24 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from sameseed.core.errors import SetupError
 from sameseed.frontend.batch.results import Outcome, Result, read_result
+
+
+class Kept(NamedTuple):
+    """The bytes of earlier runs that hold results to keep. Dropped lines lie among them if `size < end`."""
+
+    size: int
+    end: int  # the offset after the last of them
 
 
 class Ledger:
     def __init__(self, count: int) -> None:
         self.count = count
         self.totals = Counter({Outcome.MISSING: count})
+        self.fingerprints: Counter[str] = Counter()  # how many results each `system_fingerprint` gave
         self._outcomes = bytearray(count + 1)  # lines are numbered from 1
 
     @property
@@ -28,21 +37,22 @@ class Ledger:
         self._outcomes[result.number] = result.outcome
         self.totals[Outcome.MISSING] -= 1
         self.totals[result.outcome] += 1
+        if result.fingerprint:
+            self.fingerprints[result.fingerprint] += 1
 
-    def recall(self, written: Iterable[bytes]) -> bool:
-        """Enter earlier runs' results, except any 5xx. Returns False if the file needs rewriting."""
-        all_kept = True
+    def recall(self, written: Iterable[bytes]) -> Kept:
+        """Enter earlier runs' results, except any 5xx."""
+        offset = size = end = 0
         for data in written:
+            offset += len(data)
             result = self._read(data)
             # A crash leaves a cut line or zeros. Any other unreadable line is the user's, so do not drop it.
             if result is None and data.strip() and data.endswith(b"\n") and b"\0" not in data:
                 raise SetupError(f"it has a line that is not a result of this batch: {data[:40]!r}")
             if result and result.outcome != Outcome.SERVER_ERROR and self.is_missing(result.number):
                 self.enter(result)
-                all_kept &= data.endswith(b"\n")
-            else:
-                all_kept = False
-        return all_kept
+                size, end = size + len(data), offset
+        return Kept(size, end)
 
     def sift(self, written: Iterable[bytes]) -> Iterator[bytes]:
         """Filter the lines of all runs down to one for each entered result."""

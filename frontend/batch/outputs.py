@@ -1,7 +1,9 @@
 """A batch's output file, written so that a run cut off at any moment can be resumed."""
 
+import errno
 import fcntl
 import io
+import math
 import os
 import shutil
 import threading
@@ -21,6 +23,8 @@ from sameseed.frontend.batch.results import Result
 
 ORIGIN_SUFFIX = ".origin.json"
 PARTS_SUFFIX = ".parts"
+DRAFT_SUFFIX = ".tidying"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 
 
@@ -77,25 +81,42 @@ class LocalFile(OutputFile):
         stack.enter_context(_locked(path))
         self._claim(origin, has_results=path.stat().st_size > 0)
         with path.open("rb") as written:
-            is_tidy = self.ledger.recall(written)
-        if not is_tidy:
-            self._tidy(path, stack)
+            kept = self.ledger.recall(written)
+        draft = path.with_name(path.name + DRAFT_SUFFIX)
+        try:
+            if kept.size == kept.end:
+                _cut(path, kept.end)
+            else:
+                stack.enter_context(_locked(draft))  # it replaces the locked file, so it needs its own lock
+                self._rewrite(path, draft, kept.size)
+        finally:
+            draft.unlink(missing_ok=True)  # a killed run may have left one too
         self._file = stack.enter_context(path.open("ab", buffering=0))
 
-    def _tidy(self, path: Path, stack: ExitStack) -> None:
-        draft = path.with_name(f"{path.name}.tidying")
-        stack.enter_context(_locked(draft))  # the draft replaces the locked file, so it needs its own lock
-        with path.open("rb") as written, draft.open("wb") as kept:
-            kept.writelines(self.ledger.sift(written))
-            kept.flush()
-            os.fsync(kept.fileno())
+    def _rewrite(self, path: Path, draft: Path, size: int) -> None:
+        """Drop lines from the middle. That takes a copy: a crash while moving lines in place would lose some."""
+        try:
+            with path.open("rb") as written, draft.open("wb") as kept:
+                kept.writelines(self.ledger.sift(written))
+                kept.flush()
+                os.fsync(kept.fileno())
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            room = f"{math.ceil(size / 1e6):,} MB free in its folder"
+            raise SetupError(f"{error.strerror}. Dropping the results to retry needs {room}") from None
         shutil.copymode(path, draft)
         draft.replace(path)
 
     def _append(self, data: bytes) -> None:
         with self.address.explained():
-            while data:
-                data = data[self._file.write(data) :]
+            end = self._file.seek(0, os.SEEK_END)
+            try:
+                while data:
+                    data = data[self._file.write(data) :]
+            except OSError:
+                self._file.truncate(end)  # or the next result would be joined to this half
+                raise
 
     def save(self) -> None:
         with self.address.explained():
@@ -168,6 +189,16 @@ def open_output(address: Address, count: int, origin: Origin) -> Iterator[Output
                 output = ObjectStoreFile(address, count, origin)
         stack.callback(output.save)
         yield output
+
+
+def _cut(path: Path, end: int) -> None:
+    """Drop what follows `end`, such as a half-written line, and see that the last line is closed."""
+    with path.open("r+b") as file:
+        if file.seek(0, os.SEEK_END) > end:
+            file.truncate(end)
+        file.seek(max(end - 1, 0))
+        if file.read(1) not in (b"", b"\n"):
+            file.write(b"\n")
 
 
 @contextmanager

@@ -35,6 +35,7 @@ class Result:
     outcome: Outcome
     data: bytes  # the whole line
     reply_tokens: int = 0
+    fingerprint: str | None = None  # an error has none
     message: str = ""
 
 
@@ -49,7 +50,7 @@ def make_result(
     data = wire.encode(result | {"error": error}) + b"\n"
     if error:
         return Result(line.number, Outcome.of(status), data, message=error["message"])
-    return Result(line.number, Outcome.SUCCEEDED, data, _reply_tokens(body))
+    return Result(line.number, Outcome.SUCCEEDED, data, *_read_reply(body))
 
 
 def failure(line: Line, error: RequestError) -> Result:
@@ -63,7 +64,7 @@ def read_result(data: bytes) -> Result | None:
         number = int(written.id.removeprefix(ID_PREFIX))
     except (ValueError, RecursionError):
         return None
-    return Result(number, Outcome.of(written.response.status_code), data)
+    return Result(number, Outcome.of(written.response.status_code), data, *_read_reply(written.response.body))
 
 
 def _error(line: Line, body: bytes) -> wire.Json:
@@ -72,17 +73,22 @@ def _error(line: Line, body: bytes) -> wire.Json:
     return {"code": error["code"] or error["type"], "message": message, "line": line.file_line}
 
 
-def _reply_tokens(body: bytes) -> int:
-    replies = _read_counts(body)
-    replies = replies if isinstance(replies, list) else [replies]
-    return sum(
-        each.usage.completion_tokens + each.usage.output_tokens + each.meta_info.completion_tokens
-        for each in replies
-    )
+def _read_reply(body: bytes | Raw) -> tuple[int, str | None]:
+    """A body's reply tokens and its `system_fingerprint`."""
+    try:
+        replies = _decode_replies(body)
+    except msgspec.DecodeError:  # the user has removed or rewritten the body
+        return 0, None
+    tokens, fingerprint = 0, None
+    for each in replies if isinstance(replies, list) else [replies]:
+        tokens += each.usage.completion_tokens + each.usage.output_tokens + each.meta_info.completion_tokens
+        fingerprint = each.system_fingerprint or each.meta_info.system_fingerprint
+    return tokens, fingerprint
 
 
 class _Response(Struct):
     status_code: int
+    body: Raw = msgspec.field(default_factory=Raw)
 
 
 class _WrittenResult(Struct):
@@ -95,12 +101,18 @@ class _Usage(Struct, frozen=True):
     output_tokens: int = 0
 
 
-class _Counts(Struct):
-    """Where each dialect counts its reply's tokens."""
+class _MetaInfo(Struct, frozen=True):
+    completion_tokens: int = 0
+    system_fingerprint: str | None = None
+
+
+class _Reply(Struct):
+    """OpenAI's routes fill in the first two, and SGLang's the last."""
 
     usage: _Usage = _Usage()
-    meta_info: _Usage = _Usage()
+    system_fingerprint: str | None = None
+    meta_info: _MetaInfo = _MetaInfo()
 
 
 _read_written = msgspec.json.Decoder(_WrittenResult).decode
-_read_counts = msgspec.json.Decoder(_Counts | list[_Counts]).decode
+_decode_replies = msgspec.json.Decoder(_Reply | list[_Reply]).decode

@@ -27,6 +27,15 @@ class Tally:
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=2)
         self._task = self._bar.add_task("", total=self._ledger.count, completed=self._earlier)
 
+    def warn_if_new(self, fingerprint: str) -> None:
+        """Call this before any line runs, with the engines' `system_fingerprint`."""
+        if self._ledger.fingerprints.keys() - {fingerprint}:
+            self._console.print(
+                f"Warning: this run has system_fingerprint {fingerprint}, but earlier results have "
+                f"{self._fingerprints()}, so one request may get different replies. "
+                "Set expect_fingerprint to make this an error."
+            )
+
     def add(self, result: Result) -> None:
         self.output.write(result)
         self._tokens += result.reply_tokens
@@ -56,6 +65,8 @@ class Tally:
         ledger, totals = self._ledger, self._ledger.totals
         counts = f"{ledger.count:,} lines: {totals[Outcome.SUCCEEDED]:,} succeeded, {ledger.failed:,} failed"
         lines = [*self._failures, f"{counts}. Results are in {self.output.address.given}"]
+        if ledger.fingerprints:
+            lines.append(f"system_fingerprint: {self._fingerprints()}.")
         if self._earlier:
             lines.append(f"{self._earlier:,} were kept from an earlier run.")
         if self._earlier_failures:
@@ -66,6 +77,10 @@ class Tally:
         if retriable := totals[Outcome.SERVER_ERROR]:
             lines.append(f"Run the same command again to retry the {retriable:,} with a 5xx.")
         return "\n".join(lines)
+
+    def _fingerprints(self) -> str:
+        counts = self._ledger.fingerprints.items()
+        return " and ".join(f"{name} ({count:,} line{'s' * (count != 1)})" for name, count in counts)
 
     def _pace(self) -> str:
         return f"{self._ledger.failed:,} failed, {self._rate():,.0f} tokens/s"

@@ -87,6 +87,7 @@ def test_a_file_loads_however_an_editor_saved_it(tmp_path, encoding, newline):
         ("max-slots: 3", "Did you mean max_slots"),
         ("max_slots: 0", "max_slots must be an integer from 1, not 0"),
         ("max_slots: true", "max_slots must be an integer"),
+        ("expect_fingerprint: c1e0bacb5995", "must be `fp_` and 12 hex digits"),
         ("device: gpu", "device must be one of auto, cpu, cuda"),
         ("stall_timeout: .nan", "stall_timeout must be a number"),
         ("port: 1\nport: 2", "line 2: 'port' is given twice"),

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from harness.checkpoints import tiny_checkpoint
+from sameseed import LLM
 from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.errors import SetupError
 from sameseed.core.settings import Scope, Settings
@@ -67,6 +68,13 @@ def test_an_engine_reports_it(tiny_model):
     assert load(tiny_model, max_model_len=100).fingerprint == fingerprint(tiny_model, max_model_len=100)
 
 
+def test_expect_fingerprint_lets_an_engine_start_under_that_one_only(tiny_model):
+    expected, other = (fingerprint(tiny_model, max_model_len=length) for length in (100, 101))
+    assert LLM(tiny_model, max_model_len=100, expect_fingerprint=expected).system_fingerprint == expected
+    with pytest.raises(SetupError, match=f"is {other}, but expect_fingerprint is {expected}"):
+        LLM(tiny_model, max_model_len=101, expect_fingerprint=expected)
+
+
 def another_value(name, folder):
     info = CATALOG[name]
     match name:
@@ -79,6 +87,8 @@ def another_value(name, folder):
             return {"a": {"logit_bias": {5: 1, "6": 2}}}
         case "request_defaults":
             return {"seed": 7}
+        case "expect_fingerprint":
+            return "fp_000000000000"
         case "dtype":
             return "bfloat16"
         case "device":

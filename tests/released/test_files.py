@@ -6,6 +6,7 @@ import pkgutil
 import re
 import shutil
 import subprocess
+from collections import Counter
 
 import pytest
 
@@ -30,6 +31,10 @@ def folder(tmp_path, models, key_file):
 
 
 def run(arguments, folder=None, text=None):
+    return completed(arguments, folder, text).stdout
+
+
+def completed(arguments, folder, text=None):
     done = subprocess.run(
         [*COMMAND, *arguments.split()],
         cwd=folder,
@@ -40,7 +45,7 @@ def run(arguments, folder=None, text=None):
         timeout=START_SECONDS,
     )
     assert done.returncode == 0, done.stderr
-    return done.stdout
+    return done
 
 
 def assert_released_results(requests, results):
@@ -58,9 +63,14 @@ def test_a_batch_that_the_release_began_is_finished_with_the_released_replies(fo
     results = folder / "results.jsonl"
     *finished, torn = results.read_bytes().splitlines(keepends=True)
     assert not torn.endswith(b"\n")
-    run(f"batch requests.jsonl results.jsonl {BATCH_FLAGS} {WATERMARK_FLAGS}", folder)
+    done = completed(f"batch requests.jsonl results.jsonl {BATCH_FLAGS} {WATERMARK_FLAGS}", folder)
     assert results.read_bytes().startswith(b"".join(finished))
     assert_released_results(folder / "requests.jsonl", results)
+
+    # The release had another fingerprint for these settings, and a resume must say so.
+    (old, old_lines), (new, new_lines) = Counter(re.findall(r"fp_\w{12}", results.read_text())).items()
+    assert f"system_fingerprint {new}, but earlier results have {old} ({old_lines} lines)" in done.stderr
+    assert f"{old} ({old_lines} lines) and {new} ({new_lines} lines)" in done.stdout
 
 
 def test_the_parts_that_the_release_left_in_an_object_store_are_joined(folder):

@@ -25,6 +25,7 @@ class Echo:
     statuses: dict = field(default_factory=dict)
     cut_after: int | None = None
     prompts: list = field(default_factory=list)
+    fingerprint: str = "fp_echo"
 
     async def answer(self, url, body):
         request = json.loads(body)
@@ -33,10 +34,12 @@ class Echo:
         self.prompts.append(request.get("prompt"))
         status = self.statuses.get(request.get("prompt"), 200)
         reply = {"url": url, "request": request, "usage": {"completion_tokens": 2}}
+        reply["system_fingerprint"] = self.fingerprint
         reply = reply if status == 200 else error_body(RequestError("It went wrong.", status=status))
         return BufferedResponse(status, json.dumps(reply).encode(), "id", [])
 
     def __call__(self, lines, tally, *_):
+        tally.warn_if_new(self.fingerprint)
         feeder = Feeder(self.answer, tally.add)
         feeder.resize(4)
         asyncio.run(feeder.feed(lines))

@@ -1,4 +1,7 @@
+import json
+import resource
 import shutil
+from contextlib import contextmanager
 
 import fsspec
 import pytest
@@ -6,6 +9,8 @@ import pytest
 from sameseed.core.errors import SetupError
 from sameseed.deployments.batch.job import application_name
 from sameseed.frontend.batch.addresses import Address
+from sameseed.frontend.batch.lines import Line
+from sameseed.frontend.batch.results import make_result, read_result
 from tests.support.batches import Cut, Echo, jsonl, results, run
 
 PROMPTS = [str(number) for number in range(1, 11)]
@@ -55,8 +60,67 @@ def test_a_torn_last_line_is_done_again(model, source, tmp_path, lost, redone):
     run(model, source, output := tmp_path / "out")
     whole = output.read_bytes()
     output.write_bytes(whole[:-lost])
+    inode = output.stat().st_ino
     assert rerun(model, source, output) == redone
-    assert output.read_bytes() == whole
+    assert (output.read_bytes(), output.stat().st_ino) == (whole, inode)  # mended in place, with no copy
+
+
+@contextmanager
+def disk_with_room_for(size):
+    """The kernel cuts short any write that would take a file past `size`, as it does on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_job_that_filled_the_disk_leaves_whole_lines_and_resumes_without_a_copy(model, source, tmp_path):
+    output = tmp_path / "out"
+    with disk_with_room_for(1000), pytest.raises(ExceptionGroup) as raised:
+        run(model, source, output)
+    assert raised.group_contains(SetupError, match="File too large")
+    saved, inode = len(results(output)), output.stat().st_ino
+    (tmp_path / "out.tidying").write_text("left by a run that was killed")
+    assert rerun(model, source, output) == PROMPTS[saved:] != PROMPTS
+    assert (statuses(output), output.stat().st_ino) == ([200] * 10, inode)
+    assert not (tmp_path / "out.tidying").exists()
+
+
+def test_a_retry_without_room_for_its_copy_says_how_much_it_needs_and_changes_nothing(model, tmp_path):
+    (source := tmp_path / "in").write_text(jsonl({"prompt": each} for each in ("a", "x" * 2_500_000)))
+    run(model, source, output := tmp_path / "out", Echo({"a": 503}))
+    before = output.read_bytes(), set(tmp_path.iterdir())
+    with disk_with_room_for(100_000), pytest.raises(SetupError, match="needs 3 MB free in its folder"):
+        run(model, source, output)
+    assert (output.read_bytes(), set(tmp_path.iterdir())) == before
+    assert rerun(model, source, output) == ["a"]
+
+
+def test_a_resume_under_another_fingerprint_names_both_and_counts_their_lines(model, source, output, capsys):
+    cut_short(model, source, output, Echo({"2": 400}, cut_after=3, fingerprint="fp_old"))
+    cut_short(model, source, output, Echo(cut_after=1, fingerprint="fp_old"))
+    assert "Warning" not in capsys.readouterr().err
+    tally = run(model, source, output, Echo(fingerprint="fp_new"))
+    assert "system_fingerprint fp_new, but earlier results have fp_old (3 lines)" in capsys.readouterr().err
+    for summary in (tally.summary(), run(model, source, output).summary()):
+        assert "fp_old (3 lines)" in summary
+        assert "fp_new (6 lines)" in summary
+
+
+@pytest.mark.parametrize(
+    ("body", "fingerprint"),
+    [
+        ({"system_fingerprint": "fp"}, "fp"),
+        ({"meta_info": {"system_fingerprint": "fp"}}, "fp"),
+        ([{"meta_info": {"system_fingerprint": "fp"}}] * 2, "fp"),
+        ("only the text, kept by the user", None),
+    ],
+)
+def test_a_results_fingerprint_is_found_in_each_routes_body(body, fingerprint):
+    written = make_result(Line(1, 1, "a"), 200, json.dumps(body).encode())
+    assert written.fingerprint == read_result(written.data).fingerprint == fingerprint
 
 
 def test_in_a_store_the_output_appears_whole_and_its_parts_go(model, source, tmp_path):
