@@ -32,7 +32,13 @@ class LocalBackend:
         return await asyncio.to_thread(self._normalize, raw, vocabulary.size)
 
     async def generate(
-        self, requests: list[Request], *, request_id: str, stream: bool, interval: int | None
+        self,
+        requests: list[Request],
+        *,
+        request_id: str,
+        stream: bool,
+        interval: int | None,
+        chat_opening: bytes | None = None,
     ) -> "LocalGeneration":
         engine, ids = self._engine, [request.id for request in requests]
         sequences = await asyncio.to_thread(engine.prepare_all, requests)

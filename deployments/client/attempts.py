@@ -13,6 +13,7 @@ from ray.serve.handle import DeploymentHandle
 
 from sameseed.deployments import ray_private
 from sameseed.deployments.calls import EngineMessage, Submission
+from sameseed.deployments.client.affinity import Affinity
 
 GRPC_PAYLOAD_BYTES = 3 << 20  # Serve's gRPC transport refuses messages over 4 MiB
 SUSPECT_SECONDS = 15.0  # how long a lost replica is avoided: longer than Serve takes to remove a frozen one
@@ -64,12 +65,19 @@ class Attempt:
     pickles as its `Submission`, which is all that the replica receives.
     """
 
-    def __init__(self, fleet: Fleet, submission: Submission, avoid: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        submission: Submission,
+        avoid: frozenset[str] = frozenset(),
+        affinity: Affinity | None = None,
+    ) -> None:
         self.replica: str | None = None
         self.sequences = len(submission.requests)
         self.alternatives = 0  # other replicas that are neither suspect nor to be avoided
         self._fleet = fleet
         self._avoid = avoid
+        self._affinity = affinity
         self._tries: Counter[str] = Counter()
         self._chosen_at = 0.0
         self._call: Any = None
@@ -88,13 +96,18 @@ class Attempt:
         return self._call is not None
 
     def choose(self, replicas: list[str]) -> str:
-        """Pick the least loaded good replica. Serve calls this again if it cannot reach the one picked."""
+        """Pick a good replica: one that has the prompt's pages, or else the least loaded.
+
+        Serve calls this again if it cannot reach the one picked.
+        """
         self.replica = None
         load = self._fleet.load()
         drawbacks = {name: (name in self._avoid, self._fleet.is_suspect(name)) for name in replicas}
-        chosen = min(
-            replicas, key=lambda name: (drawbacks[name], self._tries[name], load[name], random.random())
-        )
+        objections = {name: (drawbacks[name], self._tries[name]) for name in replicas}
+        fewest = min(objections.values())
+        eligible = {name: load[name] for name in replicas if objections[name] == fewest}
+        favourites = self._affinity.favourites(eligible) if self._affinity else set()
+        chosen = min(eligible, key=lambda name: (name not in favourites, load[name], random.random()))
         self.alternatives = sum(name != chosen and not any(drawbacks[name]) for name in replicas)
         self._tries[chosen] += 1
         self._chosen_at = time.monotonic()

@@ -20,6 +20,7 @@ from sameseed.deployments.calls import (
     planning_digest,
     slots_of,
 )
+from sameseed.deployments.client.affinity import Affinity, SentPrompts
 from sameseed.deployments.client.attempts import Attempt, Fleet, ReplicaLost
 from sameseed.deployments.client.drain import Drain
 from sameseed.deployments.client.generation import ResumingGeneration, overloaded
@@ -40,6 +41,7 @@ class ClusterBackend:
         self._engines = engines
         self._metrics = CallerMetrics()
         self._fleet = Fleet(engines, settings.stall_timeout)
+        self._sent = SentPrompts(settings)
         bias_timeout = settings.stall_timeout / HEARTBEATS_PER_STALL_TIMEOUT
         self._biases = BiasClient(bias_cache, settings.bias_cache_bytes, bias_timeout, self._metrics)
         replicas = settings.max_replicas or settings.replicas or 1
@@ -51,14 +53,22 @@ class ClusterBackend:
         return await self._biases.normalize(raw, vocabulary)
 
     async def generate(
-        self, requests: list[Request], *, request_id: str, stream: bool, interval: int | None
+        self,
+        requests: list[Request],
+        *,
+        request_id: str,
+        stream: bool,
+        interval: int | None,
+        chat_opening: bytes | None = None,
     ) -> ResumingGeneration:
         self.drain.refuse_if_begun()
         submission = Submission(
             requests=requests, stream=stream, interval=interval if stream else None, edition=self._digest
         )
+        is_cacheable = requests and self._settings.prefix_cache
+        affinity = Affinity(self._sent, requests[0], chat_opening) if is_cacheable else None
         generation = ResumingGeneration(
-            self._fleet, self._settings, self._metrics, self.drain, submission, request_id
+            self._fleet, self._settings, self._metrics, self.drain, submission, request_id, affinity
         )
         self._awaiting_admission += 1
         try:

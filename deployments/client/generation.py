@@ -18,6 +18,7 @@ from sameseed.core.errors import RequestError
 from sameseed.core.messages import Failure, Output, Request
 from sameseed.core.settings import Settings
 from sameseed.deployments.calls import OutputBatches, Refusal, Submission
+from sameseed.deployments.client.affinity import Affinity
 from sameseed.deployments.client.attempts import Attempt, Fleet, ReplicaLost
 from sameseed.deployments.client.drain import Drain
 from sameseed.deployments.metrics import CallerMetrics
@@ -61,6 +62,7 @@ class ResumingGeneration:
         drain: Drain,
         submission: Submission,
         request_id: str,
+        affinity: Affinity | None,
     ) -> None:
         self._fleet = fleet
         self._settings = settings
@@ -68,6 +70,7 @@ class ResumingGeneration:
         self._drain = drain
         self._submission = submission
         self._request_id = request_id
+        self._affinity = affinity
         self._unfinished = {request.id: PartialReply(request) for request in submission.requests}
         self._deadline = time.monotonic() + (settings.request_timeout or math.inf)
         self._failed_attempts = 0
@@ -85,6 +88,8 @@ class ResumingGeneration:
         )
         async with self._drain.until_the_deadline(), self._waiting_for_a_replica():
             self._latest = await self._place(submission)
+        if self._affinity:
+            self._affinity.admitted_on(str(self._attempt.replica))
         # To resume, a replica needs only this fingerprint. It may have other settings, or a full queue.
         self._submission = replace(
             self._submission, edition=None, fingerprint=self.fingerprint, skip_queue_limit=True
@@ -139,7 +144,7 @@ class ResumingGeneration:
                 raise overloaded() if Refusal("full") in refused.values() else _explain(answer)
 
     async def _offer(self, submission: Submission, avoid: frozenset[str]) -> OutputBatches | Refusal:
-        self._attempt = Attempt(self._fleet, submission, avoid)
+        self._attempt = Attempt(self._fleet, submission, avoid, self._affinity)
         try:
             answer = await self._attempt.first_message()
             while answer is None:

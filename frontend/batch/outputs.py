@@ -94,7 +94,7 @@ class LocalFile(OutputFile):
         self._file = stack.enter_context(path.open("ab", buffering=0))
 
     def _rewrite(self, path: Path, draft: Path, size: int) -> None:
-        """Drop lines from the middle. That takes a copy: a crash while moving lines in place would lose some."""
+        """Drop lines from the middle, in a copy: a crash while moving lines in place would lose some."""
         try:
             with path.open("rb") as written, draft.open("wb") as kept:
                 kept.writelines(self.ledger.sift(written))

@@ -1,7 +1,9 @@
 """OpenAI's chat types. Messages and calls accept extra keys, since clients send our replies back."""
 
+import hashlib
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
 from sameseed.core.errors import RequestError
@@ -73,6 +75,12 @@ class Conversation(Struct, frozen=True, kw_only=True):
     @property
     def must_call(self) -> bool:
         return self.tool_choice not in ("none", "auto")
+
+    def opening_digest(self) -> bytes:
+        """A hash of the messages up to the user's first, which every later turn repeats."""
+        first = next((index for index, each in enumerate(self.messages) if each.role == "user"), 0)
+        texts = [text_of(each.content) for each in self.messages[: first + 1]]
+        return hashlib.sha256(msgspec.json.encode(texts)).digest()
 
     def callable_functions(self) -> list[Function]:
         """The functions that the reply may call."""

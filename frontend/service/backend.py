@@ -28,12 +28,19 @@ class Backend(Protocol):
         """Pack the raw JSON of a `logit_bias`, or raise `RequestError`."""
 
     async def generate(
-        self, requests: list[Request], *, request_id: str, stream: bool, interval: int | None
+        self,
+        requests: list[Request],
+        *,
+        request_id: str,
+        stream: bool,
+        interval: int | None,
+        chat_opening: bytes | None = None,
     ) -> Generation:
         """Return once the requests are admitted, or raise `RequestError` (400, 429 or 503).
 
         `interval` is the client's `stream_interval`: the tokens wanted in each batch of outputs. If the
         client disconnects meanwhile, this call is cancelled, and must leave no request in an engine.
+        `chat_opening` is `Conversation.opening_digest`, for sending a chat's turns to one replica.
         """
 
     async def ready(self) -> bool:

@@ -154,7 +154,11 @@ class Service:
         loop = asyncio.get_running_loop()
         plan, answer = await loop.run_in_executor(threads, self._plan, query, bias, request_id, limits)
         generation = await self.backend.generate(
-            plan.requests, request_id=request_id, stream=delivery.stream, interval=delivery.stream_interval
+            plan.requests,
+            request_id=request_id,
+            stream=delivery.stream,
+            interval=delivery.stream_interval,
+            chat_opening=query.conversation.opening_digest() if query.conversation else None,
         )
         try:
             answer.fingerprint = generation.fingerprint

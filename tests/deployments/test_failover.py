@@ -11,6 +11,7 @@ from harness.checkpoints import tiny_checkpoint
 from harness.clients import Call, status
 from harness.servers import free_port, serve, survivors, wait_for
 from harness.tokenizers import byte_level_tokenizer
+from tests.api.client import Client
 
 KEY = "918273645546372819"
 SECRET_PROMPT = "a prompt that no log may hold"
@@ -51,6 +52,18 @@ def sixteen_requests(server, **extra):
     """Every kind of state that a resumed reply must rebuild, in 20 sequences. Four are unstreamed."""
     bodies = [LONG | KINDS[index % 4] | {"seed": index, "stream": index < 12} for index in range(16)]
     return [Call(server, **body, **extra) for body in bodies]
+
+
+def test_a_chats_next_turn_finds_its_pages_whichever_ingress_takes_it(server):
+    client = Client(server.url)
+    for number in range(8):
+        messages, earlier = [{"role": "system", "content": "Be brief. " * 5}], 0
+        for turn in range(3):
+            messages.append({"role": "user", "content": f"Question {turn} of chat {number}, at some length."})
+            usage = client.chat(messages, max_tokens=1).usage
+            assert usage["prompt_tokens_details"]["cached_tokens"] > earlier - 16
+            messages.append({"role": "assistant", "content": "Yes."})
+            earlier = usage["prompt_tokens"]
 
 
 @pytest.fixture(scope="module")
