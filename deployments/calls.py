@@ -5,7 +5,8 @@ every request has finished. Any `None` before those is a heartbeat, sent while t
 """
 
 import hashlib
-from typing import Literal
+from collections import UserList
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -34,6 +35,16 @@ class OutputBatches(Struct, frozen=True):
 
     fingerprint: str
     batches: list[list[Output]]
+
+    def with_ages(self, start: float | None, first_output: float) -> "OutputBatches":
+        """Add the seconds since the call got a slot and since its first output. Clocks differ among nodes."""
+        batches: Any = UserList(self.batches)  # release 0.1.0 would fail on a new field, but ignores this
+        batches.ages = start, first_output
+        return OutputBatches(self.fingerprint, batches)
+
+    @property
+    def ages(self) -> tuple[float | None, float] | None:
+        return getattr(self.batches, "ages", None)
 
 
 class Refusal(Struct, frozen=True):

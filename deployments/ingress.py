@@ -26,7 +26,7 @@ class Ingress:
         bias_cache: DeploymentHandle[Any],
         prefer_node_keys: bool,
     ) -> None:
-        prepare_process()
+        prepare_process(settings.log_format)
         # Under a Serve config, `settings.api_key` came from the environment in which `build` ran, and may
         # have been revoked since. So there the keys in this node's environment come first.
         node_keys = read_environment().get("api_key", ())

@@ -9,11 +9,16 @@ from typing import Any
 import ray
 from ray import serve
 from ray._common.tls_utils import add_port_to_grpc_server
+from ray._private.ray_constants import LOG_PREFIX_INFO_MESSAGE
 from ray.experimental import internal_kv
+from ray.experimental.tqdm_ray import RAY_TQDM_MAGIC
 from ray.serve._private import replica
 from ray.serve.config import ProxyLocation
 from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
+
+# What Ray's driver looks for in each line that it forwards from a replica.
+LOG_MARKS = (LOG_PREFIX_INFO_MESSAGE, RAY_TQDM_MAGIC)
 
 
 def metrics_options(port: int | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
@@ -12,9 +13,11 @@ from typing import TYPE_CHECKING
 from sameseed.core.messages import Output, PackedBias, Request
 from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.frontend import bias
+from sameseed.frontend.service.backend import History
 
 if TYPE_CHECKING:
     from sameseed.workers.engine import Engine
+    from sameseed.workers.scheduling.sequence import Sequence
 
 
 class LocalBackend:
@@ -43,7 +46,7 @@ class LocalBackend:
         engine, ids = self._engine, [request.id for request in requests]
         sequences = await asyncio.to_thread(engine.prepare_all, requests)
         generation = LocalGeneration(
-            engine.fingerprint, len(ids), (interval or 1) if stream else math.inf, partial(self._cancel, ids)
+            engine.fingerprint, sequences, (interval or 1) if stream else math.inf, partial(self._cancel, ids)
         )
         self._generations |= dict.fromkeys(ids, generation)
         for sequence in sequences:
@@ -83,15 +86,22 @@ class LocalBackend:
 class LocalGeneration:
     """Carries one call's outputs from the engine's thread to the caller's event loop."""
 
-    def __init__(self, fingerprint: str, requests: int, interval: float, cancel: Callable[[], None]) -> None:
+    def __init__(
+        self, fingerprint: str, sequences: list["Sequence"], interval: float, cancel: Callable[[], None]
+    ) -> None:
         self.fingerprint = fingerprint
-        self._unfinished, self._interval, self._cancel = requests, interval, cancel
+        self.history = History(time.monotonic())
+        self._sequences, self._unfinished = sequences, len(sequences)
+        self._interval, self._cancel = interval, cancel
         self._loop = asyncio.get_running_loop()
         self._held: dict[str, Output] = {}
         self._batches: asyncio.Queue[list[Output] | BaseException] = asyncio.Queue()
 
     def add(self, outputs: Iterable[Output]) -> None:
         """Hold each request's outputs until they come to `interval` tokens or its reply ends."""
+        if self.history.first_output_at is None:
+            self.history.started_at = self._sequences[0].started_at
+            self.history.first_output_at = time.monotonic()
         due = []
         for output in outputs:
             if (held := self._held.setdefault(output.id, output)) is not output:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from sameseed.core.logs import LogFormat
 from sameseed.core.settings.scopes import Scope
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -122,6 +123,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A Ray cluster to join. By default, a private one is started."""
     metrics_port: Annotated[Port | None, SERVER, Scope.BATCH] = None
     """Serve the private cluster's Prometheus metrics on this port."""
+    log_format: Annotated[LogFormat, SERVER, OVER_HTTP] = "text"
+    """`json` makes each line of the log a flat JSON object."""
 
     replicas: Annotated[Positive | None, SCALING, ON_RAY] = None
     """Engine replicas. By default, one for each GPU, or just one without GPUs."""

@@ -22,6 +22,7 @@ from sameseed.deployments.client.affinity import Affinity
 from sameseed.deployments.client.attempts import Attempt, Fleet, ReplicaLost
 from sameseed.deployments.client.drain import Drain
 from sameseed.deployments.metrics import CallerMetrics
+from sameseed.frontend.service.backend import History
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +65,7 @@ class ResumingGeneration:
         request_id: str,
         affinity: Affinity | None,
     ) -> None:
+        self.history = History(time.monotonic())
         self._fleet = fleet
         self._settings = settings
         self._metrics = metrics
@@ -120,6 +122,7 @@ class ResumingGeneration:
         except ReplicaLost as loss:
             self._count_loss(loss)
             await self.start()
+            self.history.resumptions += 1
             self._metrics.resumes.inc()
             logger.info("request %s is resumed on replica %s", self._request_id, self._attempt.replica)
 
@@ -166,6 +169,10 @@ class ResumingGeneration:
         logger.warning("request %s will be sent again: %s", self._request_id, loss)
 
     def _record(self, message: OutputBatches) -> Iterator[list[Output]]:
+        if message.ages and self.history.first_output_at is None:
+            now, (start, first_output) = time.monotonic(), message.ages
+            self.history.started_at = None if start is None else now - start
+            self.history.first_output_at = now - first_output
         for batch in message.batches:
             for output in batch:
                 self._unfinished[output.id].add(output)

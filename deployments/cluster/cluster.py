@@ -57,7 +57,6 @@ IDLE_TUNING = {
 # Show our replicas' log in the terminal. Ray's own log goes only to its files.
 PLAIN_LOG = {
     "RAY_SERVE_LOG_TO_STDERR": "0",
-    "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",
 }
@@ -83,7 +82,11 @@ LONGEST_TEMPORARY_FOLDER = 20  # Ray's socket paths, which lie below it, must fi
 @contextmanager
 def connected(settings: Settings) -> Iterator[None]:
     """Enter this before importing Ray. On exit, a private cluster's processes and files are removed."""
-    with _joined(settings.ray_address) if settings.ray_address else _private_cluster(settings):
+    forwarding = {"RAY_DEDUP_LOGS": "0"}  # or Ray drops the lines of requests that differ only in numbers
+    if settings.log_format == "json":
+        forwarding["RAY_DISABLE_WORKER_LOG_PREFIX"] = "1"
+    cluster = _joined(settings.ray_address) if settings.ray_address else _private_cluster(settings)
+    with _environment({**forwarding, **os.environ}), cluster:
         yield
 
 

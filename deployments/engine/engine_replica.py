@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 import sys
+import time
 from collections.abc import AsyncIterator
 from typing import Any, NoReturn
 
@@ -37,7 +38,7 @@ WATCH_SECONDS = 1.0
 
 class EngineReplica:
     async def __init__(self, settings: Settings, behind_ingress: bool = False) -> None:  # type: ignore[misc]
-        prepare_process()
+        prepare_process(settings.log_format)
         self._settings = settings
         self._digest = planning_digest(settings)
         self._engine = _load(settings)
@@ -91,10 +92,13 @@ class EngineReplica:
             yield Refusal(sequences)
             return
         self._thread.submit(mailbox, sequences)
-        timeout, more = min(ADMISSION_SECONDS, self._heartbeat), True
+        timeout, more, is_timed = min(ADMISSION_SECONDS, self._heartbeat), True, False
         while more:
             batches, more = await mailbox.take(timeout)
-            yield OutputBatches(self._engine.fingerprint, batches)
+            message = OutputBatches(self._engine.fingerprint, batches)
+            if batches and not is_timed:
+                message, is_timed = _with_ages(message, sequences[0].started_at, mailbox), True
+            yield message
             timeout = self._heartbeat
 
     def _prepare(self, requests: list[Request], mailbox: Mailbox) -> list[Any] | Failure:
@@ -114,6 +118,11 @@ class EngineReplica:
                 _quit(f"A step has outlasted step_timeout, {self._settings.step_timeout:g} s.")
             self._metrics.report(self._thread.stats)
             await asyncio.sleep(WATCH_SECONDS)
+
+
+def _with_ages(message: OutputBatches, started_at: float | None, mailbox: Mailbox) -> OutputBatches:
+    now = time.monotonic()
+    return message.with_ages(started_at and now - started_at, now - (mailbox.first_output_at or now))
 
 
 def _quick_to_prepare(requests: list[Request]) -> bool:

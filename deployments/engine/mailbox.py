@@ -32,6 +32,7 @@ class Mailbox:
             for index, request in enumerate(submission.requests)
         }
         self.is_paced = False  # a begun stream with no `interval`: the engine's thread flushes it on a timer
+        self.first_output_at: float | None = None
         self.due = asyncio.Event()
         self._stream = submission.stream
         self._interval = submission.interval
@@ -89,6 +90,7 @@ class Mailbox:
     def _measure(self, progress: SequenceProgress, output: Output) -> None:
         progress.tokens += len(output.tokens)
         if progress.first_token_seconds is None:
+            self.first_output_at = self.first_output_at or time.monotonic()
             progress.first_token_seconds = time.monotonic() - self._arrived
             self._metrics.first_token(progress.first_token_seconds)
         if output.finish is not None:

@@ -1,8 +1,6 @@
 """Middleware for every request: assigns its id, checks the API key, formats its errors and logs it."""
 
 import hashlib
-import logging
-import time
 from collections.abc import Sequence
 from http import HTTPStatus
 
@@ -13,9 +11,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sameseed.core.errors import RequestError
 from sameseed.frontend.body import wire
 from sameseed.frontend.dialects import base, triton
-from sameseed.frontend.service.service import as_request_error, new_request_id
-
-logger = logging.getLogger(__name__)
+from sameseed.frontend.http.request_log import LogEntry
+from sameseed.frontend.service.service import as_request_error
 
 HEALTH_PATHS = ("/health", "/ready", "/v2/health/live", "/v2/health/ready")
 # A client can choose Serve's own x-request-id, so that one may not be unique.
@@ -33,32 +30,35 @@ class Gate:
     def __init__(self, app: ASGIApp, api_keys: Sequence[str]) -> None:
         self._app = app
         # Keys are compared as hashes, so that the time taken reveals nothing about them.
-        self._digests = {hashlib.sha256(key.encode()).digest() for key in api_keys}
+        self._positions = {hashlib.sha256(key.encode()).digest(): at for at, key in enumerate(api_keys, 1)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        scope["sameseed.request_id"] = request_id = new_request_id()
-        path, started = scope["path"].removeprefix(scope.get("root_path", "")), time.monotonic()
-        response = _ResponseSender(send, request_id)
+        path, headers = scope["path"].removeprefix(scope.get("root_path", "")), Headers(scope=scope)
+        scope["sameseed.log_entry"] = entry = LogEntry(f"{scope['method']} {path}", headers)
+        response = _ResponseSender(send, entry.request_id)
         try:
             if path not in HEALTH_PATHS:
-                self._check_key(Headers(scope=scope))
+                entry.api_key = self._check_key(headers)
             await self._app(scope, receive, response.send)
         except Exception as error:
-            await response.fail(as_request_error(error, request_id), scope, receive, path)
+            refusal = as_request_error(error, entry.request_id)
+            entry.error_code = refusal.code
+            await response.fail(refusal, scope, receive, path)
         finally:
             if path not in HEALTH_PATHS:
-                seconds, where = time.monotonic() - started, wire.excerpt(f"{scope['method']} {path}")
-                logger.info("request %s %s: %d in %.3f s", request_id, where, response.outcome, seconds)
+                entry.write(response.outcome)
 
-    def _check_key(self, headers: Headers) -> None:
+    def _check_key(self, headers: Headers) -> int | None:
+        """The position of the request's key, or None on a server without keys."""
         scheme, _, key = headers.get("authorization", "").partition(" ")
         digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        if self._digests and not (scheme.lower() == "bearer" and digest in self._digests):
+        if self._positions and not (scheme.lower() == "bearer" and digest in self._positions):
             message = "This server needs a valid API key, as the header 'Authorization: Bearer KEY'."
             raise RequestError(message, status=HTTPStatus.UNAUTHORIZED, code="invalid_api_key")
+        return self._positions.get(digest)
 
 
 class _ResponseSender:

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from sameseed.core.errors import RequestError
 from sameseed.frontend.body import wire
 from sameseed.frontend.dialects.base import Dialect
+from sameseed.frontend.http.request_log import LogEntry
 from sameseed.frontend.service.exchange import Exchange
 from sameseed.frontend.service.service import Reader, Service
 
@@ -52,8 +53,9 @@ class GeneratedResponse(Response):
         await _while_connected(self._reply(scope, receive, send), receive)
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id = scope["sameseed.request_id"]
-        async with self._service.exchange(self._reader, self._request_body, request_id) as exchange:
+        entry: LogEntry = scope["sameseed.log_entry"]
+        async with self._service.exchange(self._reader, self._request_body, entry.request_id) as exchange:
+            entry.exchange = exchange
             if exchange.dialect.delivery.stream:
                 await _stream(exchange, send)
             else:

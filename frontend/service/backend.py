@@ -1,14 +1,27 @@
 """What the service needs from whatever runs the engines: a Ray cluster, or an engine in this process."""
 
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from typing import Protocol
 
 from sameseed.core.messages import Output, PackedBias, Request
 from sameseed.core.tokens.vocabulary import Vocabulary
 
 
+@dataclass
+class History:
+    """What has happened to a generation, for the log. Times are this process's `time.monotonic()`."""
+
+    submitted_at: float
+    started_at: float | None = None  # when its first sequence got a slot
+    first_output_at: float | None = None
+    resumptions: int = 0
+
+
 class Generation(Protocol):
     """The output stream of admitted requests, which all run under one `system_fingerprint`."""
+
+    history: History
 
     @property
     def fingerprint(self) -> str: ...

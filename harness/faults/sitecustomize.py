@@ -65,12 +65,8 @@ class FaultyEngine:
     def idle(self):
         return not self._faults
 
-    def prepare_all(self, requests):
-        return list(zip(requests, self._engine.prepare_all(requests), strict=True))
-
-    def submit(self, prepared):
-        request, sequence = prepared
-        self._faults[request.id] = Fault(request.cache_salt)
+    def submit(self, sequence):
+        self._faults[sequence.request.id] = Fault(sequence.request.cache_salt)
         self._engine.submit(sequence)
 
     def cancel(self, name):

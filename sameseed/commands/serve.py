@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from sameseed.commands.flags import with_settings
-from sameseed.commands.terminal import interrupt_on_signals, say
+from sameseed.commands.terminal import interrupt_on_signals, say, say_in_json
 from sameseed.core.settings import Settings
 from sameseed.core.settings.catalog import CATALOG
 from sameseed.core.settings.configuration import refuse_given
@@ -29,20 +29,24 @@ def _serve(settings: Settings) -> None:
     started = time.monotonic()
     if settings.ray_address is None:
         refuse_given(settings, ["max_surge_percent"], "without ray_address: a private cluster has no updates")
+    report = say_in_json if settings.log_format == "json" else say
     check_ports(settings)
-    say(f"Fetching {settings.model}")
+    report(f"Fetching {settings.model}")
     checkpoint = check_model(settings, weights=settings.ray_address is None)
-    say("Joining the Ray cluster" if settings.ray_address else "Starting Ray")
+    report("Joining the Ray cluster" if settings.ray_address else "Starting Ray")
     with connected(settings):
         # Imported late: Ray reads its environment variables on import, and `connected` sets them.
         from sameseed.deployments.app import http_application
         from sameseed.deployments.cluster.launch import report_health, running, serving_http
 
         application = http_application(settings, checkpoint)
-        with serving_http(settings), running(application, APPLICATION, settings, report=say):
-            say(f"Ready in {time.monotonic() - started:.0f} s")
-            print(_greeting(settings), flush=True)
-            report_health(APPLICATION, say)
+        with serving_http(settings), running(application, APPLICATION, settings, report=report):
+            report(f"Ready in {time.monotonic() - started:.0f} s")
+            if report is say:
+                print(_greeting(settings), flush=True)
+            else:
+                report(_greeting(settings))
+            report_health(APPLICATION, report)
 
 
 def _greeting(settings: Settings) -> str:

@@ -1,12 +1,20 @@
 """Progress messages and signal handling for long-running commands."""
 
+import logging
 import signal
 import sys
+
+from sameseed.core.logs import JsonFormatter
 
 
 def say(message: str) -> None:
     """Progress goes to standard error, so that standard output holds only results."""
     print(message, file=sys.stderr, flush=True)
+
+
+def say_in_json(message: str) -> None:
+    record = logging.makeLogRecord({"msg": " ".join(message.split()), "levelname": "INFO"})
+    say(JsonFormatter().format(record))
 
 
 def interrupt_on_signals() -> None:

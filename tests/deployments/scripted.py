@@ -50,7 +50,8 @@ class Replica:
             if self.fault and step == self.steps:
                 await self.fail()
             await asyncio.sleep(STEP_SECONDS)
-            yield OutputBatches(self.fingerprint, [list(outputs_of(submission.requests, step))])
+            message = OutputBatches(self.fingerprint, [list(outputs_of(submission.requests, step))])
+            yield message if step else message.with_ages(STEP_SECONDS, 0)
 
     async def fail(self):
         if self.fault is SILENCE:

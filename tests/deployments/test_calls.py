@@ -1,6 +1,7 @@
 """In a rolling update, replicas of release 0.1.0 and of this one call each other. The values are 0.1.0's."""
 
 import pickle
+import pickletools
 import pkgutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 from sameseed.core.messages import Output
 from sameseed.core.settings.configuration import make_settings
-from sameseed.deployments.calls import planning_digest
+from sameseed.deployments.calls import OutputBatches, planning_digest
 
 RELEASED_FIELDS = {
     "sameseed.deployments.calls:Submission": "requests stream interval edition fingerprint skip_queue_limit",
@@ -41,6 +42,14 @@ def test_a_process_that_has_imported_nothing_of_ours_can_unpickle_a_message():
     code = "import pickle, sys; print(pickle.load(sys.stdin.buffer).tokens)"
     message = pickle.dumps(Output(id="a", tokens=[5]))
     assert subprocess.check_output([sys.executable, "-c", code], input=message, timeout=60) == b"[5]\n"
+
+
+def test_a_messages_ages_travel_in_no_class_that_the_release_lacks():
+    batches = [[Output(id="a", tokens=[5])]]
+    data = pickle.dumps(OutputBatches("fp", batches).with_ages(2.0, 1.0), protocol=0)
+    classes = {arg.replace(" ", ":") for op, arg, _ in pickletools.genops(data) if op.name == "GLOBAL"}
+    assert {name for name in classes if name.startswith("sameseed")} <= RELEASED_FIELDS.keys()
+    assert (list(pickle.loads(data).batches), pickle.loads(data).ages) == (batches, (2.0, 1.0))
 
 
 def test_the_same_settings_have_the_released_digest():

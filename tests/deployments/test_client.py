@@ -15,6 +15,7 @@ from sameseed.core.settings.configuration import make_settings
 from sameseed.deployments.calls import OutputBatches, Submission, planning_digest
 from sameseed.deployments.client import attempts, cluster_backend, generation
 from sameseed.deployments.cluster import rollout
+from sameseed.frontend.service.backend import History
 from tests.deployments.clock import Clock
 from tests.deployments.scripted import SILENCE, Handle, Replica, whole_reply
 
@@ -64,6 +65,7 @@ class Caller:
                     self.outputs[output.id].append(output)
         finally:
             await replies.aclose()
+            self.history = replies.history
 
     def run(self, *requests):
         self.clock.run(self.read(*requests))
@@ -129,6 +131,12 @@ def test_only_unfinished_requests_are_resumed_each_from_its_own_tokens(caller_of
 def test_prompt_logprobs_and_cached_tokens_are_reported_once(caller_of, steps):
     outputs = caller_of(Replica(DEATH, steps), Replica()).run(request(prompt_logprobs=1)).outputs["a"]
     assert [(len(each.prompt_logprobs), each.cached_tokens) for each in outputs] == [(1, 1)] + [(0, 0)] * 5
+
+
+def test_the_history_has_the_first_replicas_times_and_counts_the_resumptions(caller_of):
+    queued = Replica(DEATH, 2, heartbeats=[OutputBatches("fp", [])] * 4)
+    history = caller_of(queued, Replica(DEATH, 1), Replica()).run().history
+    assert history == History(submitted_at=0, started_at=4, first_output_at=5, resumptions=2)
 
 
 def test_a_resumed_call_asks_for_the_fingerprint_only_and_skips_the_queue_limit(caller_of):

@@ -220,6 +220,7 @@ def test_metrics_and_logs_tell_what_happened_and_no_secret(server):
     )
     assert server.metric("resumes_total") > 0
     assert "is resumed on replica" in server.log
+    assert " resumptions=1" in server.log
     for secret in (KEY, SECRET_PROMPT):
         assert secret not in server.log + json.dumps(server.metrics())
 

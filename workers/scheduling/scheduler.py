@@ -9,6 +9,7 @@ steps is dropped. That loses nothing: a preempted sequence samples the same toke
 """
 
 import math
+import time
 from dataclasses import dataclass
 
 from sameseed.core.errors import RequestError
@@ -135,7 +136,8 @@ class Scheduler:
             self._preempt()
 
     def _admit_waiting(self) -> list[SlotSetup]:
-        roster, setups = self.roster, []
+        roster = self.roster
+        setups: list[SlotSetup] = []
         while roster.waiting:
             sequence = roster.next_to_start()
             while not (self.slots.pool.free and self.pages.has_room(sequence, roster.running.values())):
@@ -143,6 +145,7 @@ class Scheduler:
                     return setups
                 self._preempt()
             roster.start(sequence)
+            sequence.started_at = sequence.started_at or time.monotonic()
             self._reuse_cached(sequence)
             self.totals.prompt_tokens += 0 if sequence.preempted else len(sequence.tokens)
             setups.append(self.slots.admit(sequence))

@@ -47,7 +47,7 @@ def local_server(settings):
 
 @pytest.fixture(scope="package")
 def ray_server(cluster, settings):
-    with serve(**settings, **HTTP_SETTINGS, cluster=cluster) as server:
+    with serve(**settings, **HTTP_SETTINGS, cluster=cluster, log_format="json") as server:
         yield server
 
 
