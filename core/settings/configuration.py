@@ -56,7 +56,7 @@ def read_environment() -> dict[str, Any]:
 def read_config(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
-        values = yaml.load(data.decode(json.detect_encoding(data)), _UniqueKeyLoader)
+        values = yaml.load(data.decode(json.detect_encoding(data)), _ConfigLoader)
     except OSError as error:
         raise SetupError(f"The config file {path} cannot be read: {error.strerror}.") from None
     except _RepeatedKey as error:
@@ -99,16 +99,26 @@ class _RepeatedKey(Exception):
     pass
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """Refuses a repeated key. PyYAML would silently keep the last value."""
+class _ConfigLoader(yaml.SafeLoader):
+    def construct_scalar(self, node: Any) -> str:
+        """Join surrogate pairs, in which JSON writers escape an emoji."""
+        text: str = super().construct_scalar(node)
+        return text.encode("utf-16", "surrogatepass").decode("utf-16")
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """Refuse a repeated key. PyYAML would silently keep the last value."""
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
                 raise _RepeatedKey(f"line {key.start_mark.line + 1}: {key.value!r} is given twice")
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+
+# PyYAML reads 1e-5 as text. The exponent must have a sign, so that a commit such as 1234e56 stays text.
+_ConfigLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"-?\d+[eE][-+]\d+$"), "-0123456789"
+)
 
 
 def _refuse_contradictions(settings: Settings) -> None:

@@ -80,6 +80,12 @@ def test_a_file_loads_however_an_editor_saved_it(tmp_path, encoding, newline):
     assert (settings.served_model_name, settings.chat_template) == (("modèle",), "a\nb\n")
 
 
+def test_a_file_that_a_json_writer_saved_has_the_same_values(tmp_path):
+    defaults = {"min_p": 1e-05, "top_p": 2.5e-07, "stop": ["👩‍🔧", "1e-5"]}
+    assert from_file(tmp_path, json.dumps({"request_defaults": defaults})).request_defaults == defaults
+    assert from_file(tmp_path, "revision: 1234e56").revision == "1234e56"
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
