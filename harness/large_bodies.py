@@ -34,19 +34,34 @@ BASES = {
 }
 # The base's field that must go if one of these is given.
 REPLACES = {"input_ids": "text", "token_ids": "text", "messages": "prompt"}
-# Each makes a large field cost more. One is added only where the route has all its fields.
-MULTIPLIERS = [
-    {"n": 128},
-    {"n": 128, "prompt": ["Hello"] * 8},
-    {"n": 128, "text": ["Hello"] * 8},
-    {"n": 128, "echo": True, "continue_final_message": True},
-    {"n": 32, "echo": True, "prompt_logprobs": 20, "return_token_ids": True},
-    {"return_logprob": True, "top_logprobs_num": 20, "logprob_start_len": 0, "n": 32},
-    {"truncate_prompt_tokens": -1},
-    {"truncate_prompt_tokens": 2**31 - 1},
-    {"stream": True},
-    {"return_token_strs": True},
-]
+# Each makes a large field cost more.
+TRUNCATIONS = [{"truncate_prompt_tokens": -1}, {"truncate_prompt_tokens": 2**31 - 1}]
+MULTIPLIERS = {
+    "/v1/completions": [
+        {"n": 128},
+        {"prompt": ["Hello"] * 8},
+        {"echo": True, "logprobs": 20, "return_token_ids": True},
+        {"stream": True},
+        *TRUNCATIONS,
+    ],
+    "/v1/chat/completions": [
+        {"n": 128},
+        {"echo": True, "continue_final_message": True},
+        {"prompt_logprobs": 20},
+        {"stream": True},
+        *TRUNCATIONS,
+    ],
+    "/v1/responses": [{"top_logprobs": 20}, {"stream": True}, *TRUNCATIONS],
+    "/generate": [
+        {"n": 128},
+        {"return_logprob": True, "top_logprobs_num": 20, "logprob_start_len": 0},
+        {"stream": True},
+        *TRUNCATIONS,
+    ],
+    "/v2/models/{name}/generate": TRUNCATIONS,
+    "/v2/models/{name}/generate_stream": [{"accumulate_tokens": True}, *TRUNCATIONS],
+    "/tokenize": [{"return_token_strs": True}],
+}
 
 
 @dataclass
@@ -70,21 +85,69 @@ def make_case(description, path, field, size, rng):
     """A body in which `field` has about `size` bytes."""
     properties = _properties(description, path)
     body = BASES[path] | ({"max_tokens": 2} if "max_tokens" in properties else {})
-    for extra in rng.sample(MULTIPLIERS, 3):
-        body |= extra if extra.keys() <= properties.keys() else {}
+    for extra in MULTIPLIERS.get(path, []):
+        body |= extra if rng.random() < 0.4 else {}
     body.pop(REPLACES.get(field), None)
+    if field == "guided_decoding_guide":
+        body["guided_decoding_guide_type"] = "ebnf_grammar"
     if field in ("tools", "tool_choice"):
         body["tool_choice"] = rng.choice(["auto", "required"])
     grower = Grower(description["components"]["schemas"], rng)
     while True:
         value = grower.bias(size) if field == "logit_bias" else grower.grow(properties[field], size, field)
-        if (
-            len(data := json.dumps(body | {field: value}, ensure_ascii=False, separators=",:").encode())
-            <= size
-        ):
+        if len(data := _encode(body | {field: value})) <= size:
             return Case(path, field, data)
         # JSON's punctuation and escapes made it too large, and the server would not even read it.
         grower.shrink *= 0.9 * size / len(data)
+
+
+def hardest_cases():
+    """The costliest requests that we know of within the default limits. They need a context of 8,192."""
+    completions, chat, text_bytes = "/v1/completions", "/v1/chat/completions", 3 << 19
+    brief, scoring = {"prompt": "a", "max_tokens": 1}, {"prompt": [300] * 8000, "max_tokens": 1, "n": 6}
+    hello = BASES[chat] | {"max_tokens": 1}
+    # Every end of the reply so far could begin each of these words.
+    run = {
+        "prompt": "a",
+        "ignore_eos": True,
+        "max_tokens": 1500,
+        "allowed_token_ids": [81],
+    }  # "a" for SmolLM2
+    overlapping = [f"{'a' * (n % 1000 + 9)}{chr(98 + n // 1000)}" for n in range(4096)]
+    choices = {"choice": [f"city {n * 7919}" for n in range(20_000)]}
+    bodies = {
+        "one token a byte": ("/tokenize", {"prompt": "1" * text_bytes, "return_token_strs": True}),
+        "most ids": ("/detokenize", {"tokens": [3000] * text_bytes}),
+        "most ids to score": (
+            "/v1/watermark/detect",
+            {"token_ids": [n * n % 49_003 for n in range(text_bytes)]},
+        ),
+        "most prompt tokens": (completions, brief | {"prompt": [[300] * 4096] * 1000}),
+        "most echoed logprobs": (completions, scoring | {"echo": True, "logprobs": 20}),
+        "most prompt logprobs": (completions, scoring | {"prompt_logprobs": 20}),
+        "most chat logprobs": (
+            chat,
+            hello | {"logprobs": True, "top_logprobs": 20, "n": 128, "max_tokens": 390, "ignore_eos": True},
+        ),
+        "most repeated text": (
+            "/generate",
+            {"text": "a", "max_tokens": 1, "n": 128, "rid": "\x01" * 262_000 + "😀"},
+        ),
+        "stop ids": (completions, brief | {"prompt": ["a"] * 256, "stop_token_ids": list(range(49_000))}),
+        "overlapping bad words": (completions, run | {"bad_words": overlapping}),
+        "overlapping stops": (completions, run | {"stop": overlapping[::64]}),
+        "large grammar": (completions, brief | {"n": 128, "max_tokens": 8, "structured_outputs": choices}),
+        "growing lexer": (
+            completions,
+            brief | {"n": 4, "max_tokens": 60, "structured_outputs": {"regex": "[a-z ]*[a-m][a-z ]{40}!"}},
+        ),
+    }
+    for name, (path, body) in bodies.items():
+        yield Case(path, name, _encode(body))
+
+
+def _encode(body):
+    return json.dumps(body, ensure_ascii=False, separators=",:").encode()
 
 
 def _properties(description, path):

@@ -15,12 +15,13 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
 
-from harness.large_bodies import fields_of, make_case
+from harness.large_bodies import fields_of, hardest_cases, make_case
 from harness.servers import serve
 
 MB = 10**6
@@ -43,6 +44,10 @@ class Outcome:
     status: int | None  # None if the client left
     seconds: float
     added_bytes: int
+
+    def __str__(self):
+        cost = f"{self.seconds:6.2f} s {self.added_bytes // MB:4} MB"
+        return f"{cost} {self.status or 'left':4} {self.path} {self.field}, {self.body_bytes} bytes"
 
 
 class Watch:
@@ -69,6 +74,9 @@ class Watch:
             earlier = now
             assert now - start < BUSY_SECONDS, "the server is still busy after its client left"
 
+    def kill(self):
+        self._read(psutil.Process.kill)
+
     def _memory(self):
         return self._read(lambda process: process.memory_info().rss)
 
@@ -83,27 +91,45 @@ class Watch:
         return found
 
 
-def fuzz(url, root, *, size, seed, max_added_bytes, patience, share=1.0):
-    """Yield an `Outcome` for each field, or for a `share` of them. A client waits `patience` seconds."""
-    with urllib.request.urlopen(f"{url}/openapi.json") as reply:
-        description = json.load(reply)
-    fields = fields_of(description)
-    with ThreadPoolExecutor(1) as client:
+@dataclass
+class Fuzzer:
+    url: str
+    root: psutil.Process
+    max_added_bytes: int
+    patience: float  # the seconds after which a client leaves
+
+    def fuzz(self, size, seed, share=1.0):
+        """Yield the `Outcome`s for every field, or for a `share` of them.
+
+        The costliest sizes are just within a limit, so a field that is refused is sent again, smaller.
+        """
+        with urllib.request.urlopen(f"{self.url}/openapi.json") as reply:
+            description = json.load(reply)
+        fields = fields_of(description)
         for path, field in random.Random(seed).sample(fields, round(share * len(fields))):
-            case = make_case(description, path, field, size, random.Random(f"{seed} {path} {field}"))
-            watch, start = Watch(root, max_added_bytes), time.monotonic()
+            rng = random.Random(f"{seed} {path} {field}")
+            for smaller in (1, 4, 16, 64):
+                outcome = self.send(make_case(description, path, field, size // smaller, rng))
+                yield outcome
+                if outcome.status in (200, None):
+                    break
+
+    def send(self, case):
+        watch, start = Watch(self.root, self.max_added_bytes), time.monotonic()
+        with ThreadPoolExecutor(1) as client:
             try:
-                answer = client.submit(_post, url, case, patience)
+                answer = client.submit(_post, self.url, case, self.patience)
                 while wait([answer], 0.01).not_done:
                     watch.check_memory()
                 if (status := answer.result()) is None:
                     watch.wait_until_idle()
                 assert status in (None, 200, 400, 404, 413), f"the status is {status}"
             except Exception as error:
-                root.kill()  # before it takes the machine's memory
-                error.add_note(f"{field} on {path}, seed {seed}: {case.body[:300]} ... {case.body[-200:]}")
+                watch.kill()  # before it takes the machine's memory
+                error.add_note(f"{case.field} on {case.path}: {case.body[:300]} ... {case.body[-200:]}")
                 raise
-            yield Outcome(path, field, len(case.body), status, time.monotonic() - start, watch.added_bytes)
+        seconds = time.monotonic() - start
+        return Outcome(case.path, case.field, len(case.body), status, seconds, watch.added_bytes)
 
 
 def _post(url, case, patience):
@@ -171,6 +197,7 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--bytes", type=int, nargs="+", default=[1_500_000, 16 << 20], help="of each body")
     parser.add_argument("--share", type=float, default=1.0, help="of the fields, for each seed and size")
+    parser.add_argument("--hardest", action="store_true", help="send only the costliest known requests")
     parser.add_argument("--ray", action="store_true", help="run `sameseed serve`")
     args = parser.parse_args()
 
@@ -179,15 +206,10 @@ def main():
     from harness.checkpoints import SMOL
 
     with watched_server(AutoTokenizer.from_pretrained(SMOL), args.ray) as (url, root):
-        for seed in args.seeds:
-            for size in args.bytes:
-                caps = {"max_added_bytes": 500 * MB, "patience": 5}
-                for each in fuzz(url, root, size=size, seed=seed, share=args.share, **caps):
-                    cost = f"{each.seconds:6.2f} s {each.added_bytes // MB:4} MB"
-                    print(
-                        f"{cost} {each.status or 'left':4} {each.path} {each.field} {each.body_bytes}",
-                        flush=True,
-                    )
+        fuzzer = Fuzzer(url, root, 500 * MB, patience=120 if args.hardest else 5)
+        runs = (fuzzer.fuzz(size, seed, args.share) for seed in args.seeds for size in args.bytes)
+        for outcome in map(fuzzer.send, hardest_cases()) if args.hardest else chain.from_iterable(runs):
+            print(outcome, flush=True)
 
 
 if __name__ == "__main__":

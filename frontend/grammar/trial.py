@@ -63,12 +63,12 @@ class Trials:
         return verdict.result()
 
     def _try(self, job: Job, text: str) -> Verdict:
-        if verdict := self._first_try.run(job, text, keep=True) or self._second_try.run(
-            job, text, keep=False
-        ):
-            return verdict
         limits = f"{CAPS.cpu_seconds} s and {CAPS.mebibytes} MiB"
-        return Verdict(error=f"it is too deep or too complex to compile within {limits}")
+        return (
+            self._first_try.run(job, text, keep=True)
+            or self._second_try.run(job, text, keep=False)
+            or Verdict(error=f"it is too deep or too complex to compile within {limits}")
+        )
 
 
 class _Child:

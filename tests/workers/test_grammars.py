@@ -13,7 +13,7 @@ from sameseed.core.errors import RequestError
 from sameseed.core.tokens.masks import unpack
 from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.frontend.grammar.grammar import from_regex
-from sameseed.workers.rules import Rules, build_tables, matching
+from sameseed.workers.rules import Rules, matching
 from sameseed.workers.scheduling import restrictions
 from tests.support.engines import answer, assert_nothing_held, request, resized
 
@@ -128,10 +128,3 @@ def test_the_engine_keeps_off_a_lexer_while_another_choice_has_a_slow_mask(engin
     assert masks.next(other) == []
     masks.forget(other)
     release.set()
-
-
-def test_the_first_grammar_finds_its_tables_built(vocabulary, monkeypatch):
-    fresh = Vocabulary(vocabulary.pieces[:2000], end_tokens=frozenset({2}))
-    build_tables(fresh)
-    monkeypatch.setattr(matching, "LLTokenizer", None)
-    assert Rules(request([1], grammar=from_regex("a", "regex")), fresh).restrictions()

@@ -43,6 +43,8 @@ class Rules:
         for token in request.reply:
             if self.finish is None:
                 self.push(token)
+        if self._bad_words:
+            self._bad_words.bans(self._word_state)  # slow after a long reply, so cached before the first step
 
     @property
     def finish(self) -> Finish | None:

@@ -7,20 +7,23 @@ import tracemalloc
 
 import pytest
 
-from harness.size_fuzzer import MB, fuzz, watched_server
+from harness.large_bodies import Case
+from harness.size_fuzzer import MB, Fuzzer, watched_server
 from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.errors import RequestError
 from sameseed.core.settings.configuration import make_settings
 from sameseed.core.tokens.vocabulary import Vocabulary
+from sameseed.deployments.engine import engine_replica
 from sameseed.frontend.chat import time_limit
 from sameseed.frontend.grammar import grammar, trial
 from sameseed.frontend.planning.model import ServedModel
 from sameseed.frontend.reply.answer import Choice
 from sameseed.frontend.service.service import Service
-from sameseed.workers.rules import Rules, SharedRules
+from sameseed.workers.rules import Rules, SharedRules, matching
 from tests.api.client import CHAT, COMPLETIONS, user
 from tests.api.conftest import also_on_ray
 from tests.api.tiny.conftest import CONTEXT
+from tests.support.engines import request
 
 TEXT_BYTES = 3 << 19
 LONG = [5] * (CONTEXT - 8)
@@ -72,6 +75,16 @@ def test_a_batch_and_llm_refuse_an_endless_grammar(service, llm, endless):
     assert "too complex to compile" in message
     with pytest.raises(RequestError, match="too complex to compile"):
         llm.generate("a", response_format=endless["response_format"])
+
+
+def test_a_replica_builds_at_its_start_what_would_pause_the_streams_at_its_first_grammar(
+    settings, monkeypatch
+):
+    monkeypatch.setattr(engine_replica.progress, "write", print)  # it needs a cluster
+    engine = engine_replica._load(make_settings(model=settings["model"], kv_cache_tokens=CONTEXT))
+    monkeypatch.setattr(matching, "LLTokenizer", None)
+    asked = request([5], grammar=grammar.from_regex("yes", "regex"))
+    assert engine.vocabulary.decode(engine.complete([asked])[0].tokens) == "yes"
 
 
 def test_large_fields_are_held_once_in_the_frontend_on_the_wire_and_in_the_engine(service):
@@ -248,7 +261,8 @@ def test_an_error_says_which_of_several_prompts_it_is_about(client, llm):
 def test_no_field_exhausts_a_server():
     """The quick form of `python -m harness.size_fuzzer`, with smaller bodies and a lower cap."""
     with watched_server() as (url, root):
-        outcomes = list(
-            fuzz(url, root, size=100_000, seed=0, max_added_bytes=150 * MB, patience=2, share=0.3)
-        )
-    assert sum(outcome.status == 200 for outcome in outcomes) > len(outcomes) / 4
+        outcomes = list(Fuzzer(url, root, 150 * MB, patience=2).fuzz(size=100_000, seed=0, share=0.3))
+        long_text = Case("/tokenize", "prompt", json.dumps({"prompt": "1," * 750_000}).encode())
+        with pytest.raises(AssertionError, match="a process grew"):
+            Fuzzer(url, root, 10 * MB, patience=60).send(long_text)
+    assert sum(outcome.status == 200 for outcome in outcomes) > len(outcomes) / 8
