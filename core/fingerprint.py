@@ -41,6 +41,7 @@ def fingerprint(
     }
     if corrections := checkpoint.corrections(context):
         resolved["corrections"] = corrections
+    given.pop("activations", None)  # `kernels` names what it resolved to
     parts = [RULES_VERSION, given | resolved, {name: _version(name) for name in _LIBRARIES}]
     material = json.dumps(msgspec.to_builtins(parts, str_keys=True), sort_keys=True).encode()
     if keys := read_keys(settings):

@@ -24,6 +24,8 @@ from sameseed.kernels.operands import (
     SlotTables,
     Watermark,
 )
+from sameseed.kernels.quantized import Weight
+from sameseed.kernels.rounding import Rounding
 
 KernelCalls = Callable[[], None]  # a function that only calls kernels
 
@@ -31,10 +33,14 @@ KernelCalls = Callable[[], None]  # a function that only calls kernels
 class Kernels(ABC):
     device: torch.device
     arithmetic: str  # identifies everything that can change a result's bits, for the fingerprint
+    rounding: Rounding = "float32"  # of a matmul's float32 inputs; int8 applies only to integer-coded weights
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
-        """The type of activations and KV pages. The residual stream and the logits are always float32."""
+        """The residual stream and the logits are float32 whatever this is."""
         return torch.float32
+
+    def cache_dtype(self, activations: torch.dtype) -> torch.dtype:
+        return activations if self.rounding == "float32" else torch.float16
 
     def run(self, calls: KernelCalls) -> None:
         """Run `calls` once. A kernel set may gather them into one launch."""
@@ -44,11 +50,9 @@ class Kernels(ABC):
         """Return a cheaper way to repeat `calls` on the same tensors. Capturing may itself run it."""
         return calls
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Lay out an [outputs, inputs] weight on the device, in its own type."""
-        if bias is not None:
-            bias = bias.to(self.device, torch.float32)
-        return Matrix(weight.to(self.device).contiguous(), weight.shape[0], weight.shape[1], bias)
+    @abstractmethod
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        """Lay out an [outputs, inputs] weight on the device. A quantized one stays quantized."""
 
     @abstractmethod
     def kv_cache(self, pages: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVCache: ...

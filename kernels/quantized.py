@@ -9,6 +9,7 @@ or two grids. Two grids keep the files' own compact scales, whose product would 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -90,3 +91,35 @@ class Quantized:
 
 
 Weight = Tensor | Quantized
+
+
+def format_of(weight: Weight) -> object:
+    """Matrices with equal formats can be stacked."""
+    if isinstance(weight, Tensor):
+        return weight.dtype
+    coding = weight.coding
+    grids = [[(grid.span, grid.values.dtype) for grid in grids] for grids in (coding.scale, coding.offset)]
+    return weight.codes.dtype, coding.table, grids, None if coding.order is None else coding.order.tolist()
+
+
+def stacked(weights: Sequence[Any]) -> Weight:
+    """One matrix with the outputs of several that have the same format."""
+    first: Weight = weights[0]
+    if len(weights) == 1:
+        return first
+    if isinstance(first, Tensor):
+        return torch.cat(list(weights))
+    grids = zip(*([grid.values for grid in weight.coding.grids] for weight in weights), strict=True)
+    coding = first.coding.with_values(lambda _: torch.cat(next(grids)))
+    return Quantized(torch.cat([weight.codes for weight in weights]), coding)
+
+
+def same_weights(first: Weight, second: Weight) -> bool:
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return isinstance(first, Tensor) and isinstance(second, Tensor) and first.equal(second)
+    grids = zip(first.coding.grids, second.coding.grids, strict=False)
+    return (
+        format_of(first) == format_of(second)
+        and first.codes.view(torch.uint8).equal(second.codes.view(torch.uint8))
+        and all(one.values.equal(other.values) for one, other in grids)
+    )

@@ -13,14 +13,14 @@ from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.core.watermark import read_keys
 from sameseed.kernels.interface import Kernels
 from sameseed.kernels.operands import Watermark
-from sameseed.workers import machine
 from sameseed.workers.check.suites import check_briefly
 from sameseed.workers.engine import Engine
+from sameseed.workers.kernel_choice import choose_kernels
 from sameseed.workers.model.configs import spec_of
 from sameseed.workers.model.decoder import Decoder
 from sameseed.workers.model.loader import load_decoder
 from sameseed.workers.model.spec import by_field_number
-from sameseed.workers.model.weights import WeightFiles
+from sameseed.workers.model.weights import open_weights
 from sameseed.workers.running.sizing import choose_sizes
 
 _WHOLE_HISTORY = 2**31 - 1
@@ -47,11 +47,11 @@ def load_engine(
         raise SetupError(
             f"kv_cache_tokens is {settings.kv_cache_tokens}, below the max_model_len of {context}"
         )
-    kernels, watermark = choose_kernels(settings), watermark_of(settings)
+    watermark = watermark_of(settings)
 
     progress("loading the weights")
     vocabulary = Vocabulary.of(checkpoint)
-    decoder = load_model(settings, checkpoint, kernels, context)
+    decoder = load_model(settings, checkpoint, context)
     if vocabulary.size > decoder.spec.logits:
         raise SetupError(f"the tokenizer has {vocabulary.size} tokens, and the model {decoder.spec.logits}")
 
@@ -78,32 +78,6 @@ def fingerprint_of(settings: Settings, checkpoint: Checkpoint, decoder: Decoder)
     )
 
 
-def choose_kernels(settings: Settings) -> Kernels:
-    gpu_wanted = settings.device != "cpu" and settings.kernels != "numba"
-    device = "cuda" if gpu_wanted and torch.cuda.is_available() else "cpu"
-    if settings.device == "cuda" and device != "cuda":
-        cause = "the numba kernels run on the CPU" if settings.kernels == "numba" else "torch finds no GPU"
-        raise SetupError(f"device is cuda, but {cause}")
-    if device == "cpu" and settings.kernels != "triton":
-        from sameseed.kernels.cpu import NumbaKernels
-
-        return NumbaKernels(settings.threads or machine.cores())
-    if settings.threads is not None:
-        raise SetupError("threads is a setting of the numba kernels, and the triton kernels are in use")
-    return _triton_kernels(device)
-
-
-def _triton_kernels(device: str) -> Kernels:
-    try:
-        from sameseed.kernels.gpu import TritonKernels
-    except ImportError as error:
-        raise SetupError("the triton kernels need Triton, which is not installed") from error
-    try:
-        return TritonKernels(device)
-    except ValueError as error:
-        raise SetupError(str(error)) from error
-
-
 def watermark_of(settings: Settings) -> Watermark | None:
     keys = read_keys(settings)
     if not keys:
@@ -120,8 +94,11 @@ def watermark_of(settings: Settings) -> Watermark | None:
     )
 
 
-def load_model(settings: Settings, checkpoint: Checkpoint, kernels: Kernels, context: int) -> Decoder:
-    spec, weights = spec_of(checkpoint), WeightFiles(checkpoint.weight_files())
+def load_model(
+    settings: Settings, checkpoint: Checkpoint, context: int, kernels: Kernels | None = None
+) -> Decoder:
+    spec, weights = spec_of(checkpoint), open_weights(checkpoint)
+    kernels = kernels or choose_kernels(settings, weights.integer_coded)
     if 0 < spec.learned_positions < context:
         raise SetupError(f"the model has {spec.learned_positions} positions: set max_model_len to no more")
     dtype = weights.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)

@@ -21,6 +21,7 @@ Seconds = Annotated[float, Meta(gt=0, le=1_000_000)]
 ContextLength = Annotated[int, Meta(ge=2)]
 ContextWidth = Annotated[int, Meta(ge=1, le=64)]
 DraftCount = Annotated[int, Meta(ge=0, le=16)]
+Activations = Literal["auto", "float32", "bfloat16", "int8"]
 Dedup = Literal["none", "single_turn", "all"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 KernelSet = Literal["auto", "numba", "triton"]
@@ -78,6 +79,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The kernel set. `auto` is Numba on a CPU and Triton on a GPU."""
     dtype: Annotated[Dtype, ENGINE, ANYWHERE | CHECK | FINGERPRINT] = "auto"
     """The type in which weights are held. `auto` follows the checkpoint."""
+    activations: Annotated[Activations, ENGINE, ANYWHERE | CHECK | FINGERPRINT] = "auto"
+    """What a CPU rounds a matmul's inputs to. `auto` is `int8` for integer-coded weights, else `float32`."""
     threads: Annotated[Positive | None, ENGINE, ANYWHERE | CHECK] = None
     """CPU threads of one engine. By default, one for each core."""
     max_model_len: Annotated[ContextLength | None, ENGINE, SHAPES_REQUESTS | CHECK] = None

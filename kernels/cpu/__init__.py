@@ -1,27 +1,26 @@
-"""The CPU kernels: Numba code on explicit vectors, computing in float32.
+"""The CPU kernels: Numba code on explicit vectors, summing in float32.
 
 A call here only records a launch. `run` and `capture` gather a whole step's launches into one program.
 """
 
 import ctypes
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from sameseed.kernels.cpu import attention as attention_kernels
-from sameseed.kernels.cpu import matrices, rowwise
+from sameseed.kernels.cpu import rowwise
 from sameseed.kernels.cpu.arena import Arena
-from sameseed.kernels.cpu.jit.launch import compiled
-from sameseed.kernels.cpu.jit.team import Launch, Program, Team
+from sameseed.kernels.cpu.jit.team import Launch, Program, Team, launch, launch_rows
 from sameseed.kernels.cpu.jit.vectors import LANES
+from sameseed.kernels.cpu.matmul import Matrices
 from sameseed.kernels.cpu.sampler import sampler
 from sameseed.kernels.cpu.sampler.noise import WatermarkFields
 from sameseed.kernels.cpu.tiles import TILE_ROWS
 from sameseed.kernels.interface import KernelCalls, Kernels
 from sameseed.kernels.operands import (
+    MAX_HEAD_SIZE,
     PAGE_TOKENS,
     Activation,
     Attention,
@@ -35,19 +34,23 @@ from sameseed.kernels.operands import (
     SlotTables,
     Watermark,
 )
+from sameseed.kernels.quantized import Weight
+from sameseed.kernels.rounding import Rounding, largest_cached
 
-_BLOCK_FLOATS = 48 << 10  # a block of a matmul's input rows takes under half of a small L2 cache
 _QUERIES_A_TASK = 8 * TILE_ROWS
-_GRAIN_FLOATS = 4096  # less row-wise work than this is not worth another thread
 
 
 class NumbaKernels(Kernels):
     device = torch.device("cpu")
     arithmetic = "numba-1"
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, rounding: Rounding = "float32") -> None:
+        self.rounding = rounding
+        if rounding != "float32":
+            self.arithmetic += f" {rounding}"
         self._team = Team(threads)
         self._arena = Arena()
+        self._matrices = Matrices(rounding, self._arena)
         self._recording: list[Launch] | None = None
 
     def run(self, calls: KernelCalls) -> None:
@@ -61,11 +64,8 @@ class NumbaKernels(Kernels):
         finally:
             self._recording = None
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        outputs, inputs = weight.shape
-        panels = self._arena.empty(-(-outputs // LANES), inputs * LANES, dtype=weight.dtype)
-        matrices.fill_panels(weight, panels)
-        return Matrix(panels, outputs, inputs, None if bias is None else bias.float())
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        return self._matrices.pack(weight, None if bias is None else bias.float())
 
     def kv_cache(self, pages: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVCache:
         floats = (head_size + -head_size % LANES) * PAGE_TOKENS
@@ -74,32 +74,28 @@ class NumbaKernels(Kernels):
         return KVCache(both[:, :, 0], both[:, :, 1])
 
     def embed(self, ids: Tensor, table: Matrix, out: Tensor, scale: float = 1.0, add: bool = False) -> None:
-        arguments = matrices.Embed(ids, table.data, out, scale, add)
-        self._launch(matrices.embed, arguments, len(out), weights=table.data.dtype)
+        self._add(self._matrices.embed(ids, table, out, scale, add))
 
     def norm(
         self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, sources: Tensor | None = None
     ) -> None:
-        self._launch_rows(rowwise.add_and_norm, rowwise.AddAndNorm(x, norm, out, add, sources), out)
+        self._add(launch_rows(rowwise.add_and_norm, rowwise.AddAndNorm(x, norm, out, add, sources), out))
 
     def matmul(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
-        rows = x.shape[0]
-        blocks = max(1, -(-rows // max(8 * TILE_ROWS, _BLOCK_FLOATS // weight.inputs)))
-        block = -(-rows // (blocks * TILE_ROWS)) * TILE_ROWS
-        arguments = matrices.Matmul(x, weight.data, weight.bias, out, block)
-        self._launch(matrices.matmul, arguments, blocks * weight.data.shape[0], weights=weight.data.dtype)
+        self._add(*self._matrices.multiply(x, weight, out))
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
-        self._launch_rows(rowwise.activate, rowwise.Activate(x, out, activation == "gelu_tanh"), out)
+        self._add(launch_rows(rowwise.activate, rowwise.Activate(x, out, activation == "gelu_tanh"), out))
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
-        self._launch_rows(rowwise.soft_cap, rowwise.SoftCap(logits, cap), logits)
+        self._add(launch_rows(rowwise.soft_cap, rowwise.SoftCap(logits, cap), logits))
 
     def rotate_and_store(self, qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache) -> None:
+        dtype, kernel = cache.keys.dtype, attention_kernels.rotate_and_store
         arguments = attention_kernels.RotateAndStore(
-            qkv, attention, batch.positions, batch.places, cache.keys, cache.values
+            qkv, attention, batch.positions, batch.places, cache.keys, cache.values, largest_cached(dtype)
         )
-        self._launch_rows(attention_kernels.rotate_and_store, arguments, qkv)
+        self._add(launch_rows(kernel, arguments, qkv, scratch=MAX_HEAD_SIZE, weights=dtype))
 
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache, out: Tensor) -> None:
         group, sequences = attention.heads // attention.kv_heads, batch.page_starts.shape[0]
@@ -108,39 +104,27 @@ class NumbaKernels(Kernels):
         arguments = attention_kernels.Attend(
             qkv, attention, batch, cache.keys, cache.values, out, sequences, span, spans
         )
-        scratch = attention_kernels.scratch_floats(span * group)
-        self._launch(attention_kernels.attend, arguments, spans * attention.kv_heads, scratch=scratch)
+        tasks, scratch = spans * attention.kv_heads, attention_kernels.scratch_floats(span * group)
+        self._add(
+            launch(attention_kernels.attend, arguments, tasks, scratch=scratch, weights=cache.keys.dtype)
+        )
 
     def commit(self, commits: Commits, tables: SlotTables) -> None:
         arguments = sampler.Commit(commits.slots, commits.indexes, commits.tokens, tables)
-        self._launch(sampler.commit, arguments, len(commits.slots), grain=len(commits.slots))
+        self._add(launch(sampler.commit, arguments, len(commits.slots), grain=len(commits.slots)))
 
     def sample(
         self, logits: Tensor, rows: Rows, tables: SlotTables, watermark: Watermark | None, out: Samples
     ) -> None:
         arguments = sampler.Sample(logits, rows, tables, watermark and _fields(watermark), out)
-        self._launch(
-            sampler.sample, arguments, len(logits), scratch=sampler.scratch_floats(tables.vocabulary)
-        )
+        scratch = sampler.scratch_floats(tables.vocabulary)
+        self._add(launch(sampler.sample, arguments, len(logits), scratch=scratch))
 
-    def _launch_rows(self, kernel: Callable[..., None], arguments: Any, rows: Tensor) -> None:
-        self._launch(kernel, arguments, rows.shape[0], grain=-(-_GRAIN_FLOATS // rows.shape[1]))
-
-    def _launch(
-        self,
-        kernel: Callable[..., None],
-        arguments: Any,
-        tasks: int,
-        *,
-        grain: int = 1,
-        scratch: int = 0,
-        weights: torch.dtype = torch.float32,
-    ) -> None:
-        launch = Launch(compiled(kernel, weights), arguments, tasks, grain, scratch)
+    def _add(self, *launches: Launch) -> None:
         if self._recording is None:
-            self._team.run(Program([launch]))
+            self._team.run(Program(list(launches)))
         else:
-            self._recording.append(launch)
+            self._recording += launches
 
 
 def _fields(mark: Watermark) -> WatermarkFields:

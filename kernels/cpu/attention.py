@@ -11,11 +11,22 @@ from typing import Annotated, Any, NamedTuple
 from numba import float32
 
 from sameseed.kernels.cpu.elementary import capped, exp
-from sameseed.kernels.cpu.jit.launch import Floats, FloatTable, Integers
-from sameseed.kernels.cpu.jit.memory import load, load_first, present, store, store_first
+from sameseed.kernels.cpu.jit.launch import Floats, FloatTable, Integers, Weights
+from sameseed.kernels.cpu.jit.memory import (
+    load,
+    load_first,
+    pointer_like,
+    prefetch,
+    present,
+    store,
+    store_first,
+    store_rounded,
+    widen,
+)
 from sameseed.kernels.cpu.jit.vectors import (
     LANES,
     at_least,
+    at_most,
     fma,
     full,
     greatest,
@@ -79,11 +90,12 @@ class RotateAndStore(NamedTuple):
     attention: Annotated[Any, RotationFields]
     positions: Integers
     places: Integers
-    keys: FloatTable
-    values: FloatTable
+    keys: Weights
+    values: Weights
+    largest: float  # float16 pages hold a larger number as this one
 
 
-def rotate_and_store(a: RotateAndStore, first: int, last: int, _: Floats) -> None:
+def rotate_and_store(a: RotateAndStore, first: int, last: int, scratch: Floats) -> None:
     """Each task handles one token."""
     heads, kv_heads, size = a.attention.heads, a.attention.kv_heads, a.attention.head_size
     for token in range(first, last):
@@ -101,13 +113,21 @@ def rotate_and_store(a: RotateAndStore, first: int, last: int, _: Floats) -> Non
             key = a.qkv[token] + (heads + head) * size
             value = key + kv_heads * size
             keys, values = _of_head(a.keys, page, head), _of_head(a.values, page, head)
-            for i in range(size):
-                keys[i * PAGE_TOKENS + offset] = key[i]
             for i in range(0, size, LANES):
                 part = load_first(value + i, size - i)
                 if to_bits(part * 0 == 0) != (1 << LANES) - 1:
-                    part, keys[offset] = full(0, float32), math.nan
-                store(values + (i * PAGE_TOKENS + offset * LANES), part)
+                    part, key[0] = full(0, float32), math.nan
+                store_rounded(values + (i * PAGE_TOKENS + offset * LANES), _in_range(part, a.largest))
+            rounded = pointer_like(scratch, keys)
+            for i in range(0, size, LANES):
+                store_rounded(rounded + i, _in_range(load_first(key + i, size - i), a.largest))
+            for i in range(size):
+                keys[i * PAGE_TOKENS + offset] = rounded[i]
+
+
+@inline
+def _in_range(x: Any, largest: float) -> Any:
+    return at_most(at_least(x, -largest), largest)
 
 
 @inline
@@ -129,8 +149,8 @@ class Attend(NamedTuple):
     qkv: FloatTable
     attention: Annotated[Any, AttentionFields]
     batch: Annotated[Any, BatchFields]
-    keys: FloatTable
-    values: FloatTable
+    keys: Weights
+    values: Weights
     out: FloatTable
     sequences: int
     span: int  # a task is one key head for up to this many tokens of one sequence
@@ -203,7 +223,7 @@ def _walk(a: Attend, pages: Any, head: int, position: int, queries: int, group: 
             start = max(block, _oldest_key(position + query // group, window)) // PAGE_TOKENS * PAGE_TOKENS
             end = min(block + KEY_BLOCK, position + (query + height - 1) // group + 1)
             if start < end:
-                _score(height, states, size, a.keys, pages, head, start, end, scores)
+                _score(height, states, a, pages, head, start, end, scores, query == 0)
                 for row in range(height):
                     own = position + (query + row) // group
                     state, weights = states + row * _STATE, scores + row * KEY_BLOCK
@@ -214,12 +234,18 @@ def _walk(a: Attend, pages: Any, head: int, position: int, queries: int, group: 
 
 @any_height
 def _score(
-    zeros: Any, states: Any, size: int, keys: Any, pages: Any, head: int, start: int, end: int, scores: Any
+    zeros: Any, states: Any, a: Attend, pages: Any, head: int, start: int, end: int, scores: Any, fetch: bool
 ) -> None:
+    """With `fetch`, the pages are still in main memory, so values and the next keys are prefetched."""
     for key in range(start, end, PAGE_TOKENS):
-        tile, panel = zeros, _of_head(keys, pages[key // PAGE_TOKENS], head)
-        for i in range(size):
-            tile = add_product(tile, states + (_QUERY + i), _STATE, load(panel + i * LANES))
+        page, next_page = pages[key // PAGE_TOKENS], pages[min(key + PAGE_TOKENS, end - 1) // PAGE_TOKENS]
+        tile, panel = zeros, _of_head(a.keys, page, head)
+        values, next_keys = _of_head(a.values, page, head), _of_head(a.keys, next_page, head)
+        for i in range(a.attention.head_size):
+            if fetch:
+                prefetch(values + i * LANES)
+                prefetch(next_keys + i * LANES)
+            tile = add_product(tile, states + (_QUERY + i), _STATE, widen(panel + i * LANES))
         for row in range(len(tile)):
             store(scores + (row * KEY_BLOCK + key), tile[row])
 
@@ -256,7 +282,7 @@ def _gather(
             panel = _of_head(values, pages[key // PAGE_TOKENS], head) + i * PAGE_TOKENS
             # Not past `end`: the rest of the page is stale, and zero times NaN is NaN.
             for offset in range(min(PAGE_TOKENS, end - key)):
-                tile = add_product(tile, weights + (key + offset), KEY_BLOCK, load(panel + offset * LANES))
+                tile = add_product(tile, weights + (key + offset), KEY_BLOCK, widen(panel + offset * LANES))
         for row in range(len(tile)):
             state = states + row * _STATE
             store(state + (_SUMS + i), fma(load(state + (_SUMS + i)), state[_FADE], tile[row]))

@@ -26,6 +26,7 @@ from sameseed.kernels.operands import (
     SlotTables,
     Watermark,
 )
+from sameseed.kernels.quantized import Weight
 
 ARITHMETIC_VERSION = 1  # raise it with any change that could move a bit of a result
 
@@ -44,6 +45,12 @@ class TritonKernels(Kernels):
 
     def capture(self, calls: KernelCalls) -> KernelCalls:
         return self._graphs.capture(calls) if self.device.type == "cuda" else calls
+
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        if not isinstance(weight, Tensor):
+            raise NotImplementedError("the triton kernels do not read quantized weights")
+        bias = None if bias is None else bias.to(self.device, torch.float32)
+        return Matrix(weight.to(self.device).contiguous(), weight.shape[0], weight.shape[1], bias)
 
     def kv_cache(self, pages: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVCache:
         """One head's share of a page is contiguous, since a program reads one head."""

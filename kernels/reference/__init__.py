@@ -23,14 +23,27 @@ from sameseed.kernels.operands import (
     SlotTables,
     Watermark,
 )
+from sameseed.kernels.quantized import Quantized, Weight
 from sameseed.kernels.reference.sampler import sample_row
+from sameseed.kernels.rounding import Rounding, largest_cached, rounded_to_bfloat16, rounded_to_int8
 
 
 class ReferenceKernels(Kernels):
     arithmetic = "reference"
 
-    def __init__(self, device: str = "cpu") -> None:
-        self.device = torch.device(device)
+    def __init__(self, device: str = "cpu", rounding: Rounding = "float32") -> None:
+        self.device, self.rounding = torch.device(device), rounding
+
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        """A quantized weight is decoded here. It keeps its coding only if int8 inputs apply to it."""
+        outputs, inputs = weight.shape
+        if isinstance(weight, Quantized):
+            return Matrix(
+                weight.dequantized(), outputs, inputs, bias, weight.coding if weight.is_integer else None
+            )
+        return Matrix(
+            rounded_to_bfloat16(weight) if self.rounding == "bfloat16" else weight, outputs, inputs, bias
+        )
 
     def kv_cache(self, pages: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVCache:
         keys, values = torch.empty(
@@ -54,7 +67,13 @@ class ReferenceKernels(Kernels):
         out[real] = normalized(x[chosen].float(), norm).to(out.dtype)
 
     def matmul(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
-        out.copy_(functional.linear(x.float(), weight.data.float(), weight.bias))
+        data = weight.data
+        if self.rounding == "bfloat16":
+            x, data = rounded_to_bfloat16(x), rounded_to_bfloat16(data)
+        elif self.rounding == "int8" and weight.coding:
+            order = torch.arange(weight.inputs) if weight.coding.order is None else weight.coding.order
+            x, data = rounded_to_int8(x[:, order]), data[:, order]
+        out.copy_(functional.linear(x.float(), data.float(), weight.bias))
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
         gate, *up = x.float().split(out.shape[1], dim=1)
@@ -69,8 +88,9 @@ class ReferenceKernels(Kernels):
         queries.copy_(rotated(queries.float(), attention.query_norm, attention.rotation, batch.positions))
         keys = rotated(keys.float(), attention.key_norm, attention.rotation, batch.positions)
         real = batch.places != NONE
-        cache.keys.flatten(0, 1)[batch.places[real]] = keys[real].to(cache.keys.dtype)
-        cache.values.flatten(0, 1)[batch.places[real]] = values[real].to(cache.values.dtype)
+        largest = largest_cached(cache.keys.dtype)
+        for pages, new in ((cache.keys, keys), (cache.values, values)):
+            pages.flatten(0, 1)[batch.places[real]] = new[real].clamp(-largest, largest).to(pages.dtype)
 
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache, out: Tensor) -> None:
         queries = split_heads(qkv, attention)[0].float()

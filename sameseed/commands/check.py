@@ -20,13 +20,13 @@ def check(settings: Settings) -> None:
     from sameseed.core.checkpoint import open_checkpoint
     from sameseed.core.tokens.vocabulary import Vocabulary
     from sameseed.workers.check.suites import check_fully
-    from sameseed.workers.startup import choose_kernels, load_model, watermark_of
+    from sameseed.workers.startup import load_model, watermark_of
 
-    kernels, watermark = choose_kernels(settings), watermark_of(settings)
+    watermark = watermark_of(settings)
     checkpoint = open_checkpoint(settings.model, settings.revision, weights=True)
     context = checkpoint.context_length(settings.max_model_len)
-    decoder = load_model(settings, checkpoint, kernels, context)
-    dtype = str(decoder.dtype).removeprefix("torch.")
+    decoder = load_model(settings, checkpoint, context)
+    kernels, dtype = decoder.kernels, str(decoder.dtype).removeprefix("torch.")
     say(f"Checking {checkpoint.name} in {dtype} on {kernels.device.type} ({kernels.arithmetic}).")
     if not report(check_fully(decoder, Vocabulary.of(checkpoint), watermark, context)):
         raise typer.Exit(1)

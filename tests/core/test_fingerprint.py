@@ -42,9 +42,9 @@ PINNED = [
 def fingerprint(model, **values):
     settings = Settings(model=str(model), **values)
     checkpoint = open_checkpoint(settings.model)
-    kernels = NumbaKernels(settings.threads or 1)
+    kernels = NumbaKernels(settings.threads or 1, settings.activations.replace("auto", "float32"))
     decoder = startup.load_model(
-        settings, checkpoint, kernels, checkpoint.context_length(settings.max_model_len)
+        settings, checkpoint, checkpoint.context_length(settings.max_model_len), kernels
     )
     # This machine may have no GPU and no hub, so stand in for what these three settings would select.
     if settings.revision:

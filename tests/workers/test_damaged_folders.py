@@ -43,7 +43,7 @@ def start(folder):
     served = ServedModel(settings, checkpoint)
     served.tokenizer.encode("The cat", add_special_tokens=True)
     checkpoint.corrections(served.context_length)
-    load_model(settings, checkpoint, ReferenceKernels(), served.context_length)
+    load_model(settings, checkpoint, served.context_length, ReferenceKernels())
 
 
 def places(value, path=()):

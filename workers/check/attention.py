@@ -36,6 +36,9 @@ class AttentionTrial(Trial):
         self.qkv = self.normal(len(self.tokens), width, dtype=self.activations)
         self.attention = self.draw_attention(max(lengths))
 
+    def precision_on(self, kernels: Kernels) -> torch.dtype:
+        return kernels.cache_dtype(self.activations)
+
     def draw_attention(self, positions: int) -> Attention:
         size = self.shape.head_size
         angles = self.normal(positions, size // 2, scale=3)
@@ -52,7 +55,10 @@ class AttentionTrial(Trial):
     def run(self, kernels: Kernels, rows: list[int], padding: int) -> list[Tensor]:
         attention, asked = moved(self.attention, kernels), [self.asked[row] for row in rows]
         cache = kernels.kv_cache(
-            len(self.pages) + 2, attention.kv_heads, attention.head_size, self.activations
+            len(self.pages) + 2,
+            attention.kv_heads,
+            attention.head_size,
+            kernels.cache_dtype(self.activations),
         )
         cache.keys.fill_(torch.nan)
         cache.values.fill_(torch.nan)

@@ -12,6 +12,7 @@ from sameseed.kernels.reference import ReferenceKernels
 from sameseed.workers.check.attention import AttentionTrial, WindowTrial
 from sameseed.workers.check.finding import Finding
 from sameseed.workers.check.layers import ActivateTrial, EmbedTrial, MatmulTrial, NormTrial, SoftCapTrial
+from sameseed.workers.check.quantized import QuantizedTrial
 from sameseed.workers.check.sampling import CommitTrial, SamplerTrial, WatermarkTrial
 from sameseed.workers.check.trial import Trial, TrialShape
 
@@ -19,6 +20,7 @@ TRIALS: tuple[type[Trial], ...] = (
     EmbedTrial,
     NormTrial,
     MatmulTrial,
+    QuantizedTrial,
     ActivateTrial,
     SoftCapTrial,
     AttentionTrial,
@@ -46,7 +48,8 @@ def compare_kernels(
         trial = kind(shape, weights, kernels.activation_dtype(weights), seed)
         everything = list(range(trial.rows))
         results = results_of(trial, kernels, everything)
-        yield matches_reference(trial, results, results_of(trial, ReferenceKernels(), everything))
+        expected = results_of(trial, ReferenceKernels(rounding=kernels.rounding), everything)
+        yield matches_reference(trial, results, expected, TOLERANCES[trial.precision_on(kernels)])
         yield ignores_batch(trial, kernels, results, selections(trial.rows, batches, random.Random(seed)))
 
 
@@ -54,8 +57,10 @@ def results_of(trial: Trial, kernels: Kernels, rows: list[int], padding: int = 0
     return [result[: len(rows)].cpu().reshape(len(rows), -1) for result in trial.run(kernels, rows, padding)]
 
 
-def matches_reference(trial: Trial, results: list[Tensor], expected: list[Tensor]) -> Finding:
-    error, tolerance = max(map(relative_error, results, expected)), TOLERANCES[trial.precision]
+def matches_reference(
+    trial: Trial, results: list[Tensor], expected: list[Tensor], tolerance: float
+) -> Finding:
+    error = max(map(relative_error, results, expected))
     return Finding(
         trial.name, "matches the reference", error <= tolerance, f"error {error:.1e}, {tolerance:.0e} allowed"
     )

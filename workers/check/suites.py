@@ -7,8 +7,9 @@ from sameseed.core.errors import SetupError
 from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.kernels.operands import Watermark
 from sameseed.workers.check.finding import Finding
-from sameseed.workers.check.kernels import compare_kernels
+from sameseed.workers.check.kernels import TRIALS, compare_kernels
 from sameseed.workers.check.promise import FEWEST_PROMPT_TOKENS, Promise, mixed_requests
+from sameseed.workers.check.quantized import QuantizedTrial
 from sameseed.workers.check.trial import TrialShape
 from sameseed.workers.model.decoder import Decoder
 
@@ -46,7 +47,11 @@ def check_briefly(
         if on_gpu:
             yield promise.overlapped()
 
-    for finding in chain(compare_kernels(decoder.kernels, decoder.dtype, shape, batches=1), replies()):
+    # The quantized kernels take long to compile, so only a model that uses them waits for that.
+    quantized = any(matrix.coding for matrix in decoder.layer_matrices)
+    trials = [trial for trial in TRIALS if quantized or trial is not QuantizedTrial]
+    kernels = compare_kernels(decoder.kernels, decoder.dtype, shape, batches=1, trials=trials)
+    for finding in chain(kernels, replies()):
         if not finding.holds:
             raise SetupError(f"the start-up check failed: {finding}. `sameseed check` gives the whole report")
 

@@ -61,6 +61,9 @@ class Trial(ABC):
     def run(self, kernels: Kernels, rows: list[int], padding: int) -> list[Tensor]:
         """Run these rows, then padding, as one batch. Each result has a row for each row of the batch."""
 
+    def precision_on(self, kernels: Kernels) -> torch.dtype:
+        return self.precision
+
     def normal(self, *size: int, dtype: torch.dtype = torch.float32, scale: float = 1.0) -> Tensor:
         return (torch.randn(size, generator=self.generator) * scale).to(dtype)
 

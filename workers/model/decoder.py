@@ -21,7 +21,7 @@ class Layer(NamedTuple):
 class Decoder:
     spec: ModelSpec
     kernels: Kernels
-    dtype: torch.dtype  # of the matrices
+    dtype: torch.dtype  # of the matrices that are not quantized
     embedding: Matrix
     positions: Matrix | None
     layers: list[Layer]
@@ -64,17 +64,21 @@ class Decoder:
         return self.kernels.activation_dtype(self.dtype)
 
     @property
+    def cache_dtype(self) -> torch.dtype:
+        return self.kernels.cache_dtype(self.activation_dtype)
+
+    @property
     def layer_matrices(self) -> list[Matrix]:
         return [matrix for layer in self.layers for block in layer for matrix in block.matrices]
 
     @property
     def weight_bytes(self) -> int:
         matrices = (self.embedding, self.positions, self.head, *self.layer_matrices)
-        return sum({id(matrix): matrix.data.nbytes for matrix in matrices if matrix}.values())
+        return sum({id(matrix): matrix.nbytes for matrix in matrices if matrix}.values())
 
     @property
     def cache_bytes_per_token(self) -> int:
-        return sum(layer.mixer.cache_bytes_per_token(self.activation_dtype) for layer in self.layers)
+        return sum(layer.mixer.cache_bytes_per_token(self.cache_dtype) for layer in self.layers)
 
     @property
     def activation_bytes_per_token(self) -> int:
@@ -90,7 +94,7 @@ class Decoder:
         return Activations(rows(width, torch.float32), rows(width), rows(width), buffers)
 
     def new_caches(self, pages: int) -> list[KVCache]:
-        return [layer.mixer.new_cache(self.kernels, pages, self.activation_dtype) for layer in self.layers]
+        return [layer.mixer.new_cache(self.kernels, pages, self.cache_dtype) for layer in self.layers]
 
     @property
     def _buffer_widths(self) -> set[tuple[int, ...]]:

@@ -5,10 +5,12 @@ from torch import Tensor
 
 from sameseed.kernels.interface import Kernels
 from sameseed.kernels.operands import Attention, Matrix, Norm
+from sameseed.kernels.quantized import Quantized, Weight, same_weights
 from sameseed.workers import machine
 from sameseed.workers.model.blocks.mlp import Mlp
 from sameseed.workers.model.blocks.self_attention import SelfAttention
 from sameseed.workers.model.decoder import Decoder, Layer
+from sameseed.workers.model.linear import Linear
 from sameseed.workers.model.spec import LayerSpec, ModelSpec, Rope
 from sameseed.workers.model.weights import Weights
 
@@ -92,7 +94,7 @@ class _Loader:
         if self.spec.tied and not holds("lm_head.weight"):
             return embedding, embedding
         head = self.weights.take("lm_head.weight", *shape)  # some tied checkpoints store both
-        return embedding, embedding if torch.equal(head, table) else self.pack(head)
+        return embedding, embedding if same_weights(head, table) else self.pack(head)
 
     def attention(self, name: str, layer: LayerSpec) -> Attention:
         spec = self.spec
@@ -113,24 +115,31 @@ class _Loader:
         bias = self.vector(f"{name}.bias", width) if self.spec.style == "gpt2" else None
         return Norm(self.vector(f"{name}.weight", width) + self.spec.norm_offset, self.spec.norm_eps, bias)
 
-    def linear(self, parts: dict[str, int], inputs: int, biased: bool) -> Matrix:
-        """Layers that read the same input become one matrix."""
-        matrices = [self.weights.take(f"{name}.weight", outputs, inputs) for name, outputs in parts.items()]
+    def linear(self, parts: dict[str, int], inputs: int, biased: bool) -> Linear:
+        weights = [self.weights.take(f"{name}.weight", outputs, inputs) for name, outputs in parts.items()]
         biases = [self.vector(f"{name}.bias", outputs) for name, outputs in parts.items() if biased]
-        return self.pack(
-            torch.cat(matrices) if len(parts) > 1 else matrices[0], torch.cat(biases) if biased else None
-        )
+        return Linear.of(self.kernels, list(map(self.converted, weights)), biases)
 
-    def transposed(self, name: str, outputs: int, inputs: int) -> Matrix:
-        return self.pack(
-            self.weights.take(f"{name}.weight", inputs, outputs).T, self.vector(f"{name}.bias", outputs)
+    def transposed(self, name: str, outputs: int, inputs: int) -> Linear:
+        """GPT-2 stores [inputs, outputs], but a quantized weight always comes as [outputs, inputs]."""
+        weight, bias = (
+            self.weights.take(f"{name}.weight", inputs, outputs),
+            self.vector(f"{name}.bias", outputs),
+        )
+        return Linear.of(
+            self.kernels, [self.converted(weight.T if isinstance(weight, Tensor) else weight)], [bias]
         )
 
     def vector(self, name: str, width: int) -> Tensor:
-        return self.weights.take(name, width).to(self.kernels.device, torch.float32, copy=True)
+        vector = self.weights.take(name, width)
+        assert isinstance(vector, Tensor), "only matrices are quantized"
+        return vector.to(self.kernels.device, torch.float32, copy=True)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return self.kernels.pack(weight.to(self.dtype), bias)
+    def pack(self, weight: Weight) -> Matrix:
+        return self.kernels.pack(self.converted(weight))
+
+    def converted(self, weight: Weight) -> Weight:
+        return weight if isinstance(weight, Quantized) else weight.to(self.dtype)
 
 
 def _rotation(rope: Rope, context: int) -> Tensor:

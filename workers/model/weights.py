@@ -12,8 +12,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from sameseed.core.checkpoint import Checkpoint
 from sameseed.core.checkpoint.files import CONFIG, WEIGHT_INDEX, WEIGHTS, unreadable
 from sameseed.core.errors import SetupError
+from sameseed.kernels.quantized import Weight
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _PREFIX = re.compile(r"^(model\.|transformer\.|language_model\.)+")
@@ -33,15 +35,17 @@ _DECIDED_BY = {
 
 
 class Weights(Protocol):
-    dtype: torch.dtype  # of the matrices
+    dtype: torch.dtype  # of the matrices that are not quantized
 
-    def take(self, name: str, *shape: int) -> Tensor: ...
+    def take(self, name: str, *shape: int) -> Weight: ...
 
     def holds(self, name: str) -> bool: ...
 
 
 class WeightFiles:
     """Safetensors files. Names lose the prefixes that only say which class saved them."""
+
+    integer_coded = False
 
     def __init__(self, files: list[Path]) -> None:
         self._left: dict[str, tuple[Path, str]] = {}
@@ -83,6 +87,10 @@ class WeightFiles:
         if self._left:
             name = min(self._left)
             raise _mismatch(name, f"the config has no place for {len(self._left)} weights, such as {name}")
+
+
+def open_weights(checkpoint: Checkpoint) -> WeightFiles:
+    return WeightFiles(checkpoint.weight_files())
 
 
 def _mismatch(weight: str, problem: str) -> SetupError:

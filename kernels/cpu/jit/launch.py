@@ -17,19 +17,18 @@ import torch
 from numba import cfunc, types
 from torch import Tensor
 
-from sameseed.kernels.cpu.jit.memory import Struct, Table
+from sameseed.kernels.cpu.jit.memory import BFLOAT16, FLOAT16, Struct, Table
 
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Integers = Annotated[Any, types.CPointer(types.int32)]
 FloatTable = Annotated[Any, Table(types.float32)]
 IntegerTable = Annotated[Any, Table(types.int32)]
-Weights = Annotated[Any, "a table of the weights' own type"]
+ByteTable = Annotated[Any, Table(types.uint8)]
+Weights = Annotated[Any, "a table of floats, for whose type the kernel is compiled"]
 
-# Numba has no 16-bit floats, so two integer types stand for them.
-BFLOAT16, FLOAT16 = types.uint16, types.int16
 _WEIGHT_TYPES = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: types.float32}
 _TENSOR_TYPES = {element: dtype for dtype, element in _WEIGHT_TYPES.items()}
-_TENSOR_TYPES |= {types.int32: torch.int32, types.int64: torch.int64}
+_TENSOR_TYPES |= {types.uint8: torch.uint8, types.int32: torch.int32, types.int64: torch.int64}
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import hashlib
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -18,7 +19,19 @@ from numba.extending import (
     register_model,
 )
 
-from sameseed.kernels.cpu.jit.vectors import LANES, Vector, inline, instruction, lane_numbers
+from sameseed.kernels.cpu.jit.vectors import (
+    FLOATS,
+    LANES,
+    Vector,
+    call,
+    inline,
+    instruction,
+    lane_numbers,
+    shuffled,
+)
+
+# Numba has no 16-bit floats, so two integer types stand for them.
+BFLOAT16, FLOAT16 = types.uint16, types.int16
 
 _I32 = ir.IntType(32)
 _BYTES = ir.IntType(8).as_pointer()
@@ -113,16 +126,77 @@ def load(_: Any, pointer: Any) -> Any:
 
 
 @intrinsic
-def store(_: Any, pointer: Any, x: Any) -> Any:
+def pointer_to(_: Any, pointer: Any, dtype: Any) -> Any:
+    """The same address, as a pointer to another type."""
+    result = types.CPointer(dtype.instance_type)
+    return instruction(
+        result,
+        (pointer, dtype),
+        lambda context, builder, at, _: builder.bitcast(at, context.get_value_type(result)),
+    )
+
+
+@intrinsic
+def pointer_like(_: Any, pointer: Any, other: Any) -> Any:
+    return instruction(other, (pointer, other), lambda _, builder, at, like: builder.bitcast(at, like.type))
+
+
+@intrinsic
+def widen(_: Any, pointer: Any) -> Any:
+    """Load 16 floats of any type as float32.
+
+    Lanes i and i + 8 of bfloat16 must share a word: a shift then widens one, and a mask the other.
+    """
+
+    def emit(context: Any, builder: Any, at: Any) -> Any:
+        def read(element: Any, count: int) -> Any:
+            return builder.load(builder.bitcast(at, ir.VectorType(element, count).as_pointer()), align=2)
+
+        floats, half = context.get_value_type(FLOATS), LANES // 2
+        if pointer.dtype == BFLOAT16:
+            words = read(_I32, half)
+            low = builder.shl(words, ir.Constant(words.type, [16] * half))
+            high = builder.and_(words, ir.Constant(words.type, [-1 << 16] * half))
+            return builder.bitcast(shuffled(builder, low, high, range(LANES)), floats)
+        if pointer.dtype == FLOAT16:
+            return builder.fpext(read(ir.HalfType(), LANES), floats)
+        return read(ir.FloatType(), LANES)
+
+    return instruction(FLOATS, (pointer,), emit)
+
+
+def _store_as(pointer: Any, vector: Vector, change: Callable[[Any, Any], Any]) -> Any:
     def emit(_: Any, builder: Any, at: Any, x: Any) -> None:
+        x = change(builder, x)
         builder.store(x, builder.bitcast(at, x.type.as_pointer()), align=1)
 
-    return instruction(types.void, (pointer, Vector(pointer.dtype)), emit)
+    return instruction(types.void, (pointer, vector), emit)
 
 
-def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
-    kind = ir.FunctionType(result, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+@intrinsic
+def store(_: Any, pointer: Any, x: Any) -> Any:
+    return _store_as(pointer, Vector(pointer.dtype), lambda _, x: x)
+
+
+@intrinsic
+def store_bytes(_: Any, pointer: Any, x: Any) -> Any:
+    """Store each integer's lowest byte."""
+    return _store_as(pointer, x, lambda builder, x: builder.trunc(x, ir.VectorType(ir.IntType(8), LANES)))
+
+
+@intrinsic
+def store_low_halves(_: Any, pointer: Any, x: Any) -> Any:
+    """Store each integer's lower 16 bits."""
+    return _store_as(pointer, x, lambda builder, x: builder.trunc(x, ir.VectorType(ir.IntType(16), LANES)))
+
+
+@intrinsic
+def store_rounded(_: Any, pointer: Any, x: Any) -> Any:
+    """Store floats as the pointer's type, float32 or float16."""
+    halves = ir.VectorType(ir.HalfType(), LANES)
+    return _store_as(
+        pointer, x, lambda builder, x: builder.fptrunc(x, halves) if pointer.dtype == FLOAT16 else x
+    )
 
 
 def _masked(operation: str, pointer: Any) -> str:
@@ -137,7 +211,7 @@ def _load_masked(_: Any, pointer: Any, mask: Any) -> Any:
     def emit(context: Any, builder: Any, at: Any, mask: Any) -> Any:
         kind = context.get_value_type(vector)
         at = builder.bitcast(at, kind.as_pointer())
-        return _call(builder, _masked("load", pointer), kind, at, _I32(4), mask, ir.Constant(kind, None))
+        return call(builder, _masked("load", pointer), kind, at, _I32(4), mask, ir.Constant(kind, None))
 
     return instruction(vector, (pointer, mask), emit)
 
@@ -146,7 +220,7 @@ def _load_masked(_: Any, pointer: Any, mask: Any) -> Any:
 def _store_masked(_: Any, pointer: Any, x: Any, mask: Any) -> Any:
     def emit(_: Any, builder: Any, at: Any, x: Any, mask: Any) -> None:
         at = builder.bitcast(at, x.type.as_pointer())
-        _call(builder, _masked("store", pointer), ir.VoidType(), x, at, _I32(4), mask)
+        call(builder, _masked("store", pointer), ir.VoidType(), x, at, _I32(4), mask)
 
     return instruction(types.void, (pointer, Vector(pointer.dtype), mask), emit)
 
@@ -171,7 +245,7 @@ def prefetch(_: Any, pointer: Any) -> Any:
 
     def emit(_: Any, builder: Any, at: Any) -> None:
         read, second_level, data = _I32(0), _I32(2), _I32(1)
-        _call(
+        call(
             builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(at, _BYTES), read, second_level, data
         )
 

@@ -5,6 +5,7 @@ whose core was taken by another process is simply absent, where a barrier would 
 """
 
 import ctypes
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Annotated, Any, NamedTuple
@@ -15,9 +16,10 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from sameseed.kernels.cpu.jit.launch import Compiled, Floats, Layout, compile_cached
+from sameseed.kernels.cpu.jit.launch import Compiled, Floats, Layout, compile_cached, compiled
 from sameseed.kernels.cpu.jit.vectors import inline, instruction
 
+_GRAIN_FLOATS = 4096  # less row-wise work than this is not worth another thread
 _SPINS, _YIELDS = 4000, 40
 _CLAIMED, _DONE, _JOB_WORDS = 16, 32, 48  # in the job's own memory, each in a cache line of its own
 _sched_yield = types.ExternalFunction("sched_yield", types.int32())
@@ -30,6 +32,23 @@ class Launch(NamedTuple):
     tasks: int
     grain: int  # the fewest tasks worth handing to another thread
     scratch: int  # in floats
+
+
+def launch(
+    kernel: Callable[..., None],
+    arguments: Any,
+    tasks: int,
+    *,
+    grain: int = 1,
+    scratch: int = 0,
+    weights: torch.dtype = torch.float32,
+) -> Launch:
+    return Launch(compiled(kernel, weights), arguments, tasks, grain, scratch)
+
+
+def launch_rows(kernel: Callable[..., None], arguments: Any, rows: torch.Tensor, **options: Any) -> Launch:
+    """A task for each row."""
+    return launch(kernel, arguments, rows.shape[0], grain=-(-_GRAIN_FLOATS // rows.shape[1]), **options)
 
 
 class Program:
@@ -92,14 +111,14 @@ def _work(job: _Job, scratch: Floats) -> None:
     claimed, done = job.counters + _CLAIMED, job.counters + _DONE  # both count the tasks of all launches
     start = 0
     for index in range(job.launches):
-        launch = job.table + 4 * index
-        end, grain = start + launch[2], launch[3]
+        entry = job.table + 4 * index
+        end, grain = start + entry[2], entry[3]
         first = _read(claimed)
         while first < end:
             # Claim many tasks while much is left, which helps prefetching, and few at the end, for balance.
             last = min(end, first + max(grain, (end - first) // job.threads * 3 // 4))
             if _exchange(claimed, first, last):
-                _invoke(launch[0], launch[1], first - start, last - start, scratch)
+                _invoke(entry[0], entry[1], first - start, last - start, scratch)
                 _add(done, last - first)
             first = _read(claimed)
         _wait_for(done, end)

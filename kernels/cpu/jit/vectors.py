@@ -35,6 +35,7 @@ class _VectorModel(models.PrimitiveModel):
 
 
 FLOATS = Vector(types.float32)
+INTEGERS = Vector(types.int32)
 MASK = Vector(types.boolean)
 
 
@@ -52,11 +53,13 @@ def repeated(builder: Any, scalar: Any) -> Any:
     return shuffled(builder, vector, vector, [0] * LANES)
 
 
+def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
 def fused(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    kind = ir.FunctionType(a.type, [a.type] * 3)
-    return builder.call(
-        cgutils.get_or_insert_function(builder.module, kind, f"llvm.fma.v{LANES}f32"), [a, b, c]
-    )
+    return call(builder, f"llvm.fma.v{LANES}f32", a.type, a, b, c)
 
 
 def _lanewise(operands: Sequence[Any], emit: Callable[..., Any], result: Vector | None = None) -> Any:
@@ -127,7 +130,7 @@ def full(_: Any, value: Any, dtype: Any) -> Any:
 @intrinsic
 def lane_numbers(_: Any) -> Any:
     numbers = ir.Constant(ir.VectorType(_I32, LANES), list(range(LANES)))
-    return instruction(Vector(types.int32), (), lambda *_: numbers)
+    return instruction(INTEGERS, (), lambda *_: numbers)
 
 
 @intrinsic
@@ -233,4 +236,5 @@ def total(_: Any, x: Any) -> Any:
 
 @intrinsic
 def greatest(_: Any, x: Any) -> Any:
-    return _reduction(x, lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
+    compare = ir.IRBuilder.fcmp_ordered if isinstance(x.element, types.Float) else ir.IRBuilder.icmp_signed
+    return _reduction(x, lambda builder, a, b: builder.select(compare(builder, "<", a, b), b, a))

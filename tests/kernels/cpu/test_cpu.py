@@ -1,12 +1,17 @@
 """The CPU kernels against the reference, and the machinery that runs them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from sameseed.kernels.cpu import NumbaKernels
 from sameseed.kernels.operands import Norm
 from sameseed.kernels.reference import ReferenceKernels
+from sameseed.workers.check.attention import AttentionTrial, WindowTrial
 from sameseed.workers.check.kernels import compare_kernels
+from sameseed.workers.check.layers import EmbedTrial, MatmulTrial
+from sameseed.workers.check.quantized import QuantizedTrial
 from sameseed.workers.check.trial import TrialShape
 
 
@@ -15,6 +20,20 @@ def test_kernels_match_the_reference_in_any_batch(seed):
     weights = [torch.float32, torch.bfloat16, torch.float16][seed % 3]
     shape = TrialShape.ragged(seed, rows=120 if seed < 4 else 40, context=700 if seed % 2 else 100)
     findings = list(compare_kernels(NumbaKernels(threads=1 + seed % 4), weights, shape, seed=seed))
+    assert findings
+    assert [str(finding) for finding in findings if not finding.holds] == []
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("rounding", ["bfloat16", "int8"])
+def test_rounding_kernels_match_the_reference_in_any_batch(rounding, seed):
+    weights = [torch.float32, torch.bfloat16, torch.float16][seed % 3 if rounding == "bfloat16" else 1]
+    shape = TrialShape.ragged(seed, rows=120 if seed < 2 else 40, context=700 if seed % 2 else 100)
+    shape = replace(shape, width=1000) if seed == 0 else shape  # so that the rows form several blocks
+    trials = [EmbedTrial, MatmulTrial, QuantizedTrial, AttentionTrial, WindowTrial]
+    findings = list(
+        compare_kernels(NumbaKernels(1 + seed % 4, rounding), weights, shape, seed=seed, trials=trials)
+    )
     assert findings
     assert [str(finding) for finding in findings if not finding.holds] == []
 

@@ -136,7 +136,7 @@ def test_a_way_that_never_happened_does_not_pass(monkeypatch):
 
 @pytest.mark.parametrize("kernels", [BatchSizeMovesOneBit, WrongEpsilon])
 def test_an_engine_refuses_to_start_on_faulty_kernels(kernels, tiny_model, monkeypatch):
-    monkeypatch.setattr(startup, "choose_kernels", lambda _: kernels())
+    monkeypatch.setattr(startup, "choose_kernels", lambda *_: kernels())
     with pytest.raises(SetupError, match=r"start-up check failed: it is not true that (matmul|norm)"):
         startup.load_engine(Settings(), open_checkpoint(str(tiny_model), weights=True))
 
@@ -175,7 +175,7 @@ def test_the_command_prints_a_row_for_each_check(context, tiny_model):
 
 
 def test_the_command_fails_on_a_difference(tiny_model, monkeypatch):
-    monkeypatch.setattr(startup, "choose_kernels", lambda _: BatchSizeMovesOneBit())
+    monkeypatch.setattr(startup, "choose_kernels", lambda *_: BatchSizeMovesOneBit())
     result = run_command(tiny_model)
     failed = [row for row in result.stdout.splitlines() if row.startswith("FAILED")]
     assert result.exit_code == 1

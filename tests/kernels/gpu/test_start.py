@@ -14,13 +14,13 @@ from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.errors import SetupError
 from sameseed.core.messages import Request, Sampling
 from sameseed.core.settings import Settings
-from sameseed.kernels.cpu import NumbaKernels
 from sameseed.kernels.gpu import TritonKernels, matmul
 from sameseed.kernels.gpu.launch import Card
 from sameseed.workers.engine import Engine
+from sameseed.workers.kernel_choice import choose_kernels
 from sameseed.workers.running.sizing import buckets, step_bytes
 from sameseed.workers.scheduling.sizes import Sizes
-from sameseed.workers.startup import choose_kernels, load_model
+from sameseed.workers.startup import load_model
 from tests.kernels.gpu.support import absent_card, qwen_without_weights
 
 
@@ -120,6 +120,6 @@ def test_gemma_is_refused_in_float16_where_activations_have_that_type(tmp_path):
     checkpoint = open_checkpoint(str(tiny_checkpoint(tmp_path, "gemma2", dtype=torch.float16)), weights=True)
     kernels = TritonKernels("cpu", Card("sm_90", 132, 227 << 10))
     with pytest.raises(SetupError, match="set dtype to bfloat16"):
-        load_model(Settings(), checkpoint, kernels, 16)
-    assert load_model(Settings(dtype="bfloat16"), checkpoint, kernels, 16).dtype == torch.bfloat16
-    assert load_model(Settings(), checkpoint, NumbaKernels(1), 16).dtype == torch.float16
+        load_model(Settings(), checkpoint, 16, kernels)
+    assert load_model(Settings(dtype="bfloat16"), checkpoint, 16, kernels).dtype == torch.bfloat16
+    assert load_model(Settings(), checkpoint, 16).dtype == torch.float16

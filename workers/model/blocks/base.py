@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sameseed.kernels.interface import Kernels
 from sameseed.kernels.operands import Batch, KVCache, Matrix, Norm
+from sameseed.workers.model.linear import Linear
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Block(ABC):
     @property
     def matrices(self) -> list[Matrix]:
         values = (getattr(self, field.name) for field in fields(self))
-        return [value for value in values if isinstance(value, Matrix)]
+        return [part for value in values if isinstance(value, Linear) for part in value.parts]
 
 
 class Mixer(Block):

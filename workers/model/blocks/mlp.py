@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 
 from sameseed.kernels.interface import Kernels
-from sameseed.kernels.operands import Activation, Matrix
+from sameseed.kernels.operands import Activation
 from sameseed.workers.model.blocks.base import Activations, FeedForward
+from sameseed.workers.model.linear import Linear
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mlp(FeedForward):
-    up: Matrix  # the gate's rows come first, if there is one
+    up: Linear  # the gate's rows come first, if there is one
     activation: Activation
-    down: Matrix
+    down: Linear
 
     @property
     def buffer_widths(self) -> tuple[int, ...]:
@@ -19,6 +20,6 @@ class Mlp(FeedForward):
 
     def apply(self, kernels: Kernels, a: Activations) -> None:
         up, activated = a.buffers[self.buffer_widths]
-        kernels.matmul(a.normed, self.up, up)
+        self.up.apply(kernels, a.normed, up)
         kernels.activate(up, self.activation, activated)
-        kernels.matmul(activated, self.down, a.update)
+        self.down.apply(kernels, activated, a.update)

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 import torch
 
 from sameseed.kernels.interface import Kernels
-from sameseed.kernels.operands import Attention, Batch, KVCache, Matrix
+from sameseed.kernels.operands import Attention, Batch, KVCache
 from sameseed.workers.model.blocks.base import Activations, Mixer
+from sameseed.workers.model.linear import Linear
 
 
 @dataclass(frozen=True, kw_only=True)
 class SelfAttention(Mixer):
-    qkv: Matrix
+    qkv: Linear
     attention: Attention
-    out: Matrix
+    out: Linear
 
     @property
     def buffer_widths(self) -> tuple[int, ...]:
@@ -27,10 +28,10 @@ class SelfAttention(Mixer):
 
     def store(self, kernels: Kernels, a: Activations, batch: Batch, cache: KVCache) -> None:
         qkv, _ = a.buffers[self.buffer_widths]
-        kernels.matmul(a.normed, self.qkv, qkv)
+        self.qkv.apply(kernels, a.normed, qkv)
         kernels.rotate_and_store(qkv, self.attention, batch, cache)
 
     def mix(self, kernels: Kernels, a: Activations, batch: Batch, cache: KVCache) -> None:
         qkv, attended = a.buffers[self.buffer_widths]
         kernels.attend(qkv, self.attention, batch, cache, attended)
-        kernels.matmul(attended, self.out, a.update)
+        self.out.apply(kernels, attended, a.update)
