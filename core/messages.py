@@ -44,7 +44,6 @@ class Request(Struct, frozen=True, kw_only=True):
     """One sequence to generate: one of a prompt's `n` choices. It and the model fully decide the reply."""
 
     id: str
-    group: str = ""  # the same for all sequences of one client request, which the scheduler treats as one
     prompt: tuple[int, ...]
     reply: tuple[int, ...] = ()  # tokens generated earlier, when a reply is continued
     seed: int

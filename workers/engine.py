@@ -48,10 +48,11 @@ class Engine:
         for request in requests:
             self._check_bounds(request)
         sequences = []
-        for _, group in groupby(requests, SharedRules.key):
-            alike = list(group)
+        for _, run in groupby(requests, SharedRules.key):
+            alike = list(run)
             shared = SharedRules(alike[0], self.vocabulary, drafting=self.sizes.speculate > 0)
-            sequences += [Sequence(request, Rules(request, self.vocabulary, shared)) for request in alike]
+            for request in alike:
+                sequences.append(Sequence(request, Rules(request, self.vocabulary, shared), requests[0].id))
         return sequences
 
     def submit(self, sequence: Sequence) -> None:

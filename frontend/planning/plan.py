@@ -56,7 +56,7 @@ def make_plan(
     for prompt in prompts:
         request = _for_prompt(shared, prompt, query, model)
         for seed in choice_seeds(options.seed, options.n):
-            requests.append(replace(request, id=f"{request_id}-{len(requests)}", group=request_id, seed=seed))
+            requests.append(replace(request, id=f"{request_id}-{len(requests)}", seed=seed))
     return RequestPlan(request_id, query, requests, tool_format, names)
 
 

@@ -24,9 +24,13 @@ class Run:
         self.engine.runner.forward = count_and_forward
 
     def submit(self, *requests):
-        self.requests += requests
         for each in requests:
-            self.engine.submit(self.engine.prepare(each))
+            self.submit_choices([each])
+
+    def submit_choices(self, requests):
+        self.requests += requests
+        for sequence in self.engine.prepare_all(requests):
+            self.engine.submit(sequence)
 
     def step(self):
         self.steps += 1
@@ -46,10 +50,7 @@ class Run:
 
 
 def choices(group, count, prompt=(5, 6, 7), max_tokens=20):
-    return [
-        request(prompt, f"{group}-{n}", group=group, seed=n, max_tokens=max_tokens, logprobs=1)
-        for n in range(count)
-    ]
+    return [request(prompt, f"{group}-{n}", seed=n, max_tokens=max_tokens, logprobs=1) for n in range(count)]
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -95,7 +96,7 @@ def test_prompts_that_arrive_together_compute_their_common_start_once(engine):
 def test_choices_that_wait_for_their_prompt_evict_nothing_from_the_cache(engine):
     run, earlier = Run(engine, step_tokens=32, pages=64), request([9] * 400)
     run.engine.complete([earlier])
-    run.submit(*choices("many", 4, LONG[:200], max_tokens=2))
+    run.submit_choices(choices("many", 4, LONG[:200], max_tokens=2))
     run.finish()
     assert run.engine.complete([earlier])[0].cached_tokens == 384
 
@@ -104,7 +105,7 @@ def test_choices_that_wait_for_their_prompt_evict_nothing_from_the_cache(engine)
 @pytest.mark.parametrize("scarce", [{"slots": 4}, {"slots": 32, "pages": 12}], ids=["slots", "pages"])
 def test_a_request_with_no_slot_takes_one_from_a_request_with_several(engine, overlap, scarce):
     run = Run(engine, overlap=overlap, **scarce)
-    run.submit(*choices("many", 16))
+    run.submit_choices(choices("many", 16))
     for _ in range(3):
         run.step()
     assert run.engine.stats().waiting > 0
@@ -115,7 +116,8 @@ def test_a_request_with_no_slot_takes_one_from_a_request_with_several(engine, ov
 
 def test_a_requests_only_slot_is_not_taken(engine):
     run = Run(engine, slots=2)
-    run.submit(*choices("a", 3), *choices("b", 3))
+    run.submit_choices(choices("a", 3))
+    run.submit_choices(choices("b", 3))
     run.step()
     run.submit(request([4], "late"))
     run.finish()
@@ -124,7 +126,8 @@ def test_a_requests_only_slot_is_not_taken(engine):
 
 def test_free_slots_go_to_the_request_with_the_fewest(engine):
     run = Run(engine, slots=6)
-    run.submit(*choices("a", 9), *choices("b", 9), *choices("c", 1))
+    for group, count in {"a": 9, "b": 9, "c": 1}.items():
+        run.submit_choices(choices(group, count))
     run.step()
     assert sorted(run.outputs) == ["a-0", "a-1", "a-2", "b-0", "b-1", "c-0"]
     run.finish()

@@ -12,9 +12,9 @@ from sameseed.workers.scheduling.drafts import Drafter
 class Sequence:
     """A preemption drops everything but `tokens` and the logprobs gathered so far. The rest is rebuilt."""
 
-    def __init__(self, request: Request, rules: Rules) -> None:
+    def __init__(self, request: Request, rules: Rules, group: str) -> None:
         self.request = request
-        self.group = request.group or request.id
+        self.group = group  # the same for all sequences of one client request
         self.rules = rules
         self.tokens = array("i", request.prompt + request.reply)
         self.prompt_logprobs: list[Logprob] = []
