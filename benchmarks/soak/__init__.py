@@ -1,0 +1,1 @@
+"""A server under mixed traffic, through every fault that it should survive."""
