@@ -21,6 +21,7 @@ from sameseed.kernels.operands import (
     Watermark,
     Whole,
 )
+from sameseed.kernels.quantized import Coding, Grid, Quantized, Weight
 from sameseed.workers.check.trial import TrialShape
 from sameseed.workers.model.decoder import Decoder
 from sameseed.workers.model.loader import load_decoder
@@ -65,10 +66,26 @@ TOY = ModelSpec(
 )
 
 
+class FourBitWeights(RandomWeights):
+    """Each matrix is in the form of Q4_0."""
+
+    def take(self, name: str, *shape: int) -> Weight:
+        if len(shape) != 2:
+            return super().take(name, *shape)
+        (outputs, inputs), drawn = shape, {"generator": self._generator, "device": self._generator.device}
+        codes = torch.randint(1, 16, shape, dtype=torch.uint8, **drawn)  # their values have a mean of zero
+        scales = (0.5 + torch.rand(outputs, math.ceil(inputs / 32), **drawn)) / (4.5 * math.sqrt(inputs))
+        return Quantized(codes, Coding(table=tuple(range(-8, 8)), scale=(Grid(scales.half(), 32),)))
+
+
 def random_decoder(
-    kernels: Kernels, spec: ModelSpec = TOY, context: int = 128, dtype: torch.dtype = torch.float32
+    kernels: Kernels,
+    spec: ModelSpec = TOY,
+    context: int = 128,
+    dtype: torch.dtype = torch.float32,
+    weights: type[RandomWeights] = RandomWeights,
 ) -> Decoder:
-    return load_decoder(spec, RandomWeights(dtype, kernels.device), kernels, context)
+    return load_decoder(spec, weights(dtype, kernels.device), kernels, context)
 
 
 def vocabulary_of(size: int) -> Vocabulary:

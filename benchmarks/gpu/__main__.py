@@ -9,13 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+KERNELS = ["kernels float32", "kernels float16", "kernels bfloat16"]
 # Each stage's parts run side by side, within its share of the time. Timings get the card to themselves.
 STAGES = [
     (0.05, ["machine"]),
-    (0.40, ["kernels float32", "kernels float16", "kernels bfloat16", "promise", "stress", "released bits"]),
-    (0.15, ["tiles"]),
-    (0.15, ["peers"]),
-    (0.25, ["engine"]),
+    (0.40, [*KERNELS, "promise", "promise 4-bit", "stress", "released bits"]),
+    (0.13, ["tiles"]),
+    (0.10, ["peers"]),
+    (0.20, ["engine"]),
+    (0.12, ["engine 4-bit"]),
 ]
 PARTS = [part for _, parts in STAGES for part in parts]
 ERROR_LINES = 15

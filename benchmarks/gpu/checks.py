@@ -8,11 +8,14 @@ import torch
 from benchmarks.gpu.scale import Scale
 from benchmarks.gpu.tables import print_findings, print_table
 from harness.pinned import GPU_DIGESTS, gpu_digest
-from harness.synthetic import WATERMARK, random_decoder, vocabulary_of
+from harness.synthetic import WATERMARK, FourBitWeights, random_decoder, vocabulary_of
 from sameseed.kernels.interface import Kernels
 from sameseed.workers.check.finding import Finding
 from sameseed.workers.check.kernels import compare_kernels
 from sameseed.workers.check.promise import FEWEST_PROMPT_TOKENS, Promise, mixed_requests
+from sameseed.workers.model.weights import RandomWeights
+
+FEWEST_REPLY_TOKENS = 3  # with fewer, no reply would reach a new page, and so none would be preempted
 
 
 def kernels_match(kernels: Kernels, scale: Scale, dtype: torch.dtype) -> None:
@@ -26,10 +29,22 @@ def kernels_match(kernels: Kernels, scale: Scale, dtype: torch.dtype) -> None:
 
 
 def promise_holds(kernels: Kernels, scale: Scale) -> None:
-    prompt, vocabulary = max(scale.context * 5 // 4, FEWEST_PROMPT_TOKENS), vocabulary_of(scale.vocabulary)
-    requests = mixed_requests(vocabulary, prompt, scale.reply, marked=True)
-    decoder = random_decoder(kernels, scale.spec, prompt + scale.reply, torch.bfloat16)
-    print_findings(Promise(decoder, vocabulary, WATERMARK, requests).all_findings())
+    prompt = max(scale.context * 5 // 4, FEWEST_PROMPT_TOKENS)
+    print_findings(_promise(kernels, scale, prompt, RandomWeights).all_findings())
+
+
+def promise_holds_in_four_bits(kernels: Kernels, scale: Scale) -> None:
+    """A toy's prompts are too short for most of the ways, and longer ones take the interpreter a minute."""
+    promise = _promise(kernels, scale, prompt := scale.context * 5 // 4, FourBitWeights)
+    is_toy = prompt < FEWEST_PROMPT_TOKENS
+    print_findings([promise.alone(), promise.in_a_batch()] if is_toy else promise.all_findings())
+
+
+def _promise(kernels: Kernels, scale: Scale, prompt: int, weights: type[RandomWeights]) -> Promise:
+    reply, vocabulary = max(scale.reply, FEWEST_REPLY_TOKENS), vocabulary_of(scale.vocabulary)
+    requests = mixed_requests(vocabulary, prompt, reply, marked=True)
+    decoder = random_decoder(kernels, scale.spec, prompt + reply, torch.bfloat16, weights)
+    return Promise(decoder, vocabulary, WATERMARK, requests)
 
 
 def bits_are_the_released(kernels: Kernels, scale: Scale) -> None:

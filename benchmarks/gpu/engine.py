@@ -13,14 +13,16 @@ from benchmarks.gpu.peers import sampler_seconds
 from benchmarks.gpu.scale import Scale
 from benchmarks.gpu.tables import print_table, verdict
 from benchmarks.gpu.timing import bandwidth
-from harness.synthetic import WATERMARK, Controls, vocabulary_of
+from harness.synthetic import WATERMARK, Controls, FourBitWeights, vocabulary_of
 from sameseed.core.messages import Request
-from sameseed.core.settings import Settings
 from sameseed.kernels.interface import KernelCalls, Kernels
 from sameseed.workers.check.promise import EVERY_SETTING
 from sameseed.workers.check.suites import check_briefly
 from sameseed.workers.engine import Engine
+from sameseed.workers.model.decoder import Decoder
 from sameseed.workers.running.sizing import choose_sizes
+
+HEADINGS = ["Engine", "Measured", "Beside", "Target"]
 
 _seeds = count()
 
@@ -56,34 +58,35 @@ class GraphClock:
 
 
 def measure(kernels: Kernels, scale: Scale) -> None:
-    print_table(["Engine", "Measured", "Beside", "Target"], _rows(kernels, scale))
+    print_table(HEADINGS, _dense_rows(kernels, scale))
 
 
-def _rows(kernels: Kernels, scale: Scale) -> Iterator[list[str]]:
+def measure_four_bit(kernels: Kernels, scale: Scale) -> None:
+    print_table(HEADINGS, _four_bit_rows(kernels, scale))
+
+
+def _four_bit_rows(kernels: Kernels, scale: Scale) -> Iterator[list[str]]:
+    bytes_a_second, decoder = bandwidth(kernels, scale), scale.decoder(kernels, FourBitWeights)
+    engine, clock = _started(decoder, scale)
+    for sequences in scale.step_sequences:
+        step, _ = _decoding(engine, clock, scale, sequences)
+        yield _step_row(decoder, scale, sequences, step, bytes_a_second, target=1.5)
+    yield from _first_tokens(engine, scale)
+
+
+def _dense_rows(kernels: Kernels, scale: Scale) -> Iterator[list[str]]:
     bytes_a_second, (sampler, _) = bandwidth(kernels, scale), sampler_seconds(kernels, scale, Controls())
-    decoder, vocabulary, clock = scale.decoder(kernels), vocabulary_of(scale.vocabulary), GraphClock(kernels)
-    start = time.perf_counter()
-    check_briefly(decoder, vocabulary, WATERMARK, 2 * scale.prompt)
-    sizes = choose_sizes(Settings(), decoder, 2 * scale.prompt)
-    engine = Engine(replace(decoder, kernels=clock), vocabulary, sizes, WATERMARK)
-    engine.runner.warm_up()
+    decoder, start = scale.decoder(kernels), time.perf_counter()
+    check_briefly(decoder, vocabulary_of(scale.vocabulary), WATERMARK, 2 * scale.prompt)
+    engine, clock = _started(decoder, scale)
     started = time.perf_counter() - start
-    yield ["Checking and capturing at the start", f"{started:.1f} s", f"{sizes.pages:,} KV pages", ""]
+    yield ["Checking and capturing at the start", f"{started:.1f} s", f"{engine.sizes.pages:,} KV pages", ""]
 
-    # A step reads each weight but the embedding table, and each key and value.
-    weights = decoder.weight_bytes - (decoder.embedding is not decoder.head) * decoder.embedding.data.nbytes
-    for sequences in (1, scale.sequences, 4 * scale.sequences):
+    for sequences in scale.step_sequences:
         step, idle = _decoding(engine, clock, scale, sequences)
-        floor = (weights + sequences * scale.context * decoder.cache_bytes_per_token) / bytes_a_second
-        judged = sequences == scale.sequences
-        yield [
-            f"A step of {sequences} x {scale.context} tokens",
-            f"{step * 1e3:.2f} ms, {sequences / step:,.0f} tokens/s",
-            f"{step / floor:.2f} times the floor of {floor * 1e3:.2f} ms",
-            verdict("1.25", step <= 1.25 * floor) if judged else "",
-        ]
+        yield _step_row(decoder, scale, sequences, step, bytes_a_second, target=1.25)
         yield ["The card idle in those steps", f"{idle:.1%}", "", verdict("3%", idle < 0.03)]
-        if judged:
+        if sequences == scale.sequences:
             share = f"{sampler / step:.1%} of that step"
             yield [
                 "Every sampling control",
@@ -91,13 +94,10 @@ def _rows(kernels: Kernels, scale: Scale) -> Iterator[list[str]]:
                 share,
                 verdict("3%", sampler < 0.03 * step),
             ]
-
-    for prompt in (scale.context // 8, scale.context, scale.prompt):
-        first_token = min(_seconds_for(engine, [_request(scale, prompt, 1)]) for _ in range(3))
-        yield [f"First token of a {prompt}-token prompt", f"{first_token * 1e3:.1f} ms", "", ""]
+    yield from _first_tokens(engine, scale)
 
     clock.spans.clear()
-    replies = [Random(n).randint(scale.reply, 6 * scale.reply) for n in range(8 * scale.sequences)]
+    replies = [Random(n).randint(scale.reply, 6 * scale.reply) for n in range(scale.requests)]
     seconds = _seconds_for(engine, [_request(scale, scale.context // 4, reply) for reply in replies])
     idle = clock.idle_share()
     case = f"{len(replies)} requests of {scale.context // 4} tokens, with replies of any length"
@@ -107,6 +107,33 @@ def _rows(kernels: Kernels, scale: Scale) -> Iterator[list[str]]:
         f"{idle:.1%} idle",
         verdict("3%", idle < 0.03),
     ]
+
+
+def _started(decoder: Decoder, scale: Scale) -> tuple[Engine, GraphClock]:
+    clock, sizes = GraphClock(decoder.kernels), choose_sizes(scale.settings, decoder, 2 * scale.prompt)
+    engine = Engine(replace(decoder, kernels=clock), vocabulary_of(scale.vocabulary), sizes, WATERMARK)
+    engine.runner.warm_up()
+    return engine, clock
+
+
+def _step_row(
+    decoder: Decoder, scale: Scale, sequences: int, step: float, bytes_a_second: float, target: float
+) -> list[str]:
+    # A step reads each weight but the embedding table, and each key and value.
+    weights = decoder.weight_bytes - (decoder.embedding is not decoder.head) * decoder.embedding.nbytes
+    floor = (weights + sequences * scale.context * decoder.cache_bytes_per_token) / bytes_a_second
+    return [
+        f"A step of {sequences} x {scale.context} tokens",
+        f"{step * 1e3:.2f} ms, {sequences / step:,.0f} tokens/s",
+        f"{step / floor:.2f} times the floor of {floor * 1e3:.2f} ms",
+        verdict(str(target), step <= target * floor) if sequences == scale.sequences else "",
+    ]
+
+
+def _first_tokens(engine: Engine, scale: Scale) -> Iterator[list[str]]:
+    for prompt in (scale.context // 8, scale.context, scale.prompt):
+        first_token = min(_seconds_for(engine, [_request(scale, prompt, 1)]) for _ in range(3))
+        yield [f"First token of a {prompt}-token prompt", f"{first_token * 1e3:.1f} ms", "", ""]
 
 
 def _decoding(engine: Engine, clock: GraphClock, scale: Scale, sequences: int) -> tuple[float, float]:

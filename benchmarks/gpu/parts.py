@@ -31,11 +31,13 @@ PARTS: dict[str, Callable[[TritonKernels, Scale], None]] = {
     "kernels float16": partial(checks.kernels_match, dtype=torch.float16),
     "kernels bfloat16": partial(checks.kernels_match, dtype=torch.bfloat16),
     "promise": checks.promise_holds,
+    "promise 4-bit": checks.promise_holds_in_four_bits,
     "stress": stress.replay_under_stress,
     "released bits": checks.bits_are_the_released,
     "tiles": tiles.sweep,
     "peers": peers.compare,
     "engine": engine.measure,
+    "engine 4-bit": engine.measure_four_bit,
 }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,18 +12,22 @@ from torch.nn import functional
 from benchmarks.gpu.scale import Scale
 from benchmarks.gpu.tables import print_table, verdict
 from benchmarks.gpu.timing import replayed_seconds, seconds
-from harness.synthetic import Controls, SamplerOperands, batch_for
+from harness.synthetic import Controls, FourBitWeights, SamplerOperands, batch_for
 from sameseed.kernels.interface import Kernels
 from sameseed.kernels.operands import Attention, Matrix
+from sameseed.workers.model.weights import RandomWeights
 
-COPIES = 6  # one timing runs through this many layers' tensors, or it would measure the L2 cache
+COPIES = 6  # one timing runs through this many layers' KV pages, or it would measure the L2 cache
 PLAIN = Controls(
     top_k=0, top_p=1, min_p=0, repetition=1, frequency=0, presence=0, bias=False, watermark=False
 )
 
 
 def compare(kernels: Kernels, scale: Scale) -> None:
-    print_table(["Matmul", "sameseed, us", "cuBLAS, us", "Speed", "Target"], _matmuls(kernels, scale))
+    print_table(
+        ["Matmul", "sameseed, us", "cuBLAS, us", "Speed", "Target", "With 4-bit weights, us", "Speed"],
+        _matmuls(kernels, scale),
+    )
     attentions = [(scale.sequences, scale.context, 1), (1, scale.prompt, 1), (1, scale.prompt, scale.prompt)]
     print_table(
         ["Attention", "sameseed, us", "SDPA on unpaged keys, us", "Speed"],
@@ -39,36 +44,49 @@ def compare(kernels: Kernels, scale: Scale) -> None:
     )
 
 
-def matmul_cases(kernels: Kernels, scale: Scale) -> Iterator[tuple[str, Tensor, list[Matrix], Tensor]]:
-    """Each case's name, input, weights and output."""
-    spec = scale.spec
+class MatmulCase(NamedTuple):
+    name: str
+    x: Tensor
+    dense: list[Matrix]
+    four_bit: list[Matrix]
+    out: Tensor
+
+
+def matmul_cases(kernels: Kernels, scale: Scale) -> Iterator[MatmulCase]:
+    spec, normal = scale.spec, partial(_normal, kernels)
     shapes = {
-        "qkv": (spec.qkv_width, spec.width, COPIES),
-        "out": (spec.width, spec.heads * spec.head_size, COPIES),
-        "up": (2 * spec.mlp_width, spec.width, 2),
-        "down": (spec.width, spec.mlp_width, 2),
-        "head": (spec.logits, spec.width, 1),
+        "qkv": (spec.qkv_width, spec.width),
+        "out": (spec.width, spec.heads * spec.head_size),
+        "up": (2 * spec.mlp_width, spec.width),
+        "down": (spec.width, spec.mlp_width),
+        "head": (spec.logits, spec.width),
     }
-    for name, (outputs, inputs, copies) in shapes.items():
-        weights = [kernels.pack(_normal(kernels, outputs, inputs) * inputs**-0.5) for _ in range(copies)]
+
+    def copies(weights: type[RandomWeights], shape: tuple[int, int]) -> list[Matrix]:
+        source = weights(torch.bfloat16, kernels.device)
+        matrices = [kernels.pack(source.take("", *shape))]
+        while len(matrices) * matrices[0].nbytes < scale.uncached_bytes:
+            matrices.append(kernels.pack(source.take("", *shape)))
+        return matrices
+
+    for name, (outputs, inputs) in shapes.items():
+        dense, four_bit = (copies(weights, (outputs, inputs)) for weights in (RandomWeights, FourBitWeights))
         for rows in scale.matmul_rows:
             if name != "head" or rows <= 4 * scale.sequences:  # the head has a row for each sequence
-                yield (
-                    f"{name}, {rows} rows",
-                    _normal(kernels, rows, inputs),
-                    weights,
-                    _normal(kernels, rows, outputs),
-                )
+                x, out = normal(rows, inputs), normal(rows, outputs)
+                yield MatmulCase(f"{name}, {rows} rows", x, dense, four_bit, out)
 
 
 def _matmuls(kernels: Kernels, scale: Scale) -> Iterator[list[str]]:
-    for case, x, weights, out in matmul_cases(kernels, scale):
-        ours, cublas = replayed_seconds(
+    for case, x, dense, four_bit, out in matmul_cases(kernels, scale):
+        ours, quantized, cublas = replayed_seconds(
             kernels,
-            [partial(kernels.matmul, x, weight, out) for weight in weights],
-            [partial(torch.mm, x, weight.data.T, out=out) for weight in weights],
+            [partial(kernels.matmul, x, weight, out) for weight in dense],
+            [partial(kernels.matmul, x, weight, out) for weight in four_bit],
+            [partial(torch.mm, x, weight.data.T, out=out) for weight in dense],
         )
-        yield [*_row(case, ours, cublas), verdict("85%", cublas / ours >= 0.85)]
+        met = verdict("85%", cublas / ours >= 0.85)
+        yield [*_row(case, ours, cublas), met, f"{quantized * 1e6:.1f}", f"{cublas / quantized:.0%}"]
 
 
 def _attention(kernels: Kernels, scale: Scale, sequences: int, context: int, new: int) -> list[str]:

@@ -11,6 +11,9 @@ from sameseed.kernels.gpu.graphs import Graphs
 from sameseed.kernels.gpu.launch import Card
 from sameseed.kernels.gpu.matmul import Matmul
 from sameseed.kernels.gpu.norm import normalize
+from sameseed.kernels.gpu.quantized import layout
+from sameseed.kernels.gpu.quantized.embed import embed_codes
+from sameseed.kernels.gpu.quantized.matmul import QuantizedMatmul
 from sameseed.kernels.interface import KernelCalls, Kernels
 from sameseed.kernels.operands import (
     PAGE_TOKENS,
@@ -26,7 +29,7 @@ from sameseed.kernels.operands import (
     SlotTables,
     Watermark,
 )
-from sameseed.kernels.quantized import Weight
+from sameseed.kernels.quantized import Quantized, Weight
 
 ARITHMETIC_VERSION = 1  # raise it with any change that could move a bit of a result
 
@@ -38,6 +41,7 @@ class TritonKernels(Kernels):
         self.card = card or card_at(self.device)
         self.arithmetic = f"gpu-{ARITHMETIC_VERSION} triton-{triton.__version__} {self.card.architecture}"
         self._matmul = Matmul(self.card)
+        self._quantized_matmul = QuantizedMatmul(self.card)
         self._graphs = Graphs()
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
@@ -47,9 +51,9 @@ class TritonKernels(Kernels):
         return self._graphs.capture(calls) if self.device.type == "cuda" else calls
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        if not isinstance(weight, Tensor):
-            raise NotImplementedError("the triton kernels do not read quantized weights")
         bias = None if bias is None else bias.to(self.device, torch.float32)
+        if isinstance(weight, Quantized):
+            return layout.pack(weight, bias, self.device)
         return Matrix(weight.to(self.device).contiguous(), weight.shape[0], weight.shape[1], bias)
 
     def kv_cache(self, pages: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVCache:
@@ -58,7 +62,7 @@ class TritonKernels(Kernels):
         return KVCache(*(torch.empty(shape, dtype=dtype, device=self.device) for _ in range(2)))
 
     def embed(self, ids: Tensor, table: Matrix, out: Tensor, scale: float = 1.0, add: bool = False) -> None:
-        pointwise.embed(ids, table, out, scale, add)
+        (embed_codes if table.coding else pointwise.embed)(ids, table, out, scale, add)
 
     def norm(
         self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, sources: Tensor | None = None
@@ -66,7 +70,7 @@ class TritonKernels(Kernels):
         normalize(x, norm, out, add, sources)
 
     def matmul(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
-        self._matmul(x, weight, out)
+        (self._quantized_matmul if weight.coding else self._matmul)(x, weight, out)
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
         pointwise.activate(x, activation, out)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -45,7 +46,7 @@ class Matmul:
 
     def __call__(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
         tiles = tiles_for(self._card, x.dtype)
-        use = (weight.data.shape, weight.bias is None, x.dtype, x.stride(0), out.dtype, out.stride(0))
+        use = (weight.data.shape, weight.bias is None, traits(x), traits(out))
         if use not in self._compiled:
             # The first step, whatever its size, compiles and loads the tiles of all later ones.
             for tile in tiles:
@@ -53,6 +54,11 @@ class Matmul:
             self._compiled.add(use)
         tile = choose(tiles, len(x), weight.outputs, self._card)
         launch(x, weight, out, tile)
+
+
+def traits(buffer: Tensor) -> tuple[object, ...]:
+    """What of a buffer Triton compiles for. A slice of columns may start at any address."""
+    return buffer.dtype, buffer.stride(0), buffer.data_ptr() % 16
 
 
 def tiles_for(card: Card, dtype: torch.dtype) -> tuple[Tile, ...]:
@@ -85,6 +91,18 @@ def launch(x: Tensor, weight: Matrix, out: Tensor, tile: Tile, programs: int | N
     )  # fmt: skip
 
 
+@triton.jit
+def own_corner(
+    rows: tl.tensor, outputs: tl.tensor, ROWS: tl.constexpr, OUTPUTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first row and the first output of this program's tile."""
+    band_programs = BAND * ((outputs + OUTPUTS - 1) // OUTPUTS)
+    band_start = tl.program_id(0) // band_programs * BAND
+    band_height = tl.minimum((rows + ROWS - 1) // ROWS - band_start, BAND)
+    in_band = tl.program_id(0) % band_programs
+    return (band_start + in_band % band_height) * ROWS, in_band // band_height * OUTPUTS
+
+
 @kernel(steady=("x", "weight", "bias", "out", "inputs", "outputs", "x_stride", "out_stride"), early=True)
 def multiply(
     x: tl.tensor,
@@ -103,12 +121,9 @@ def multiply(
 ) -> None:
     await_inputs()
     tl.assume(inputs > 0)  # or Triton 3.6 makes the largest tile wait for each multiply
-    band_programs = BAND * ((outputs + OUTPUTS - 1) // OUTPUTS)
-    band_start = tl.program_id(0) // band_programs * BAND
-    band_height = tl.minimum((rows + ROWS - 1) // ROWS - band_start, BAND)
-    in_band = tl.program_id(0) % band_programs
-    row = ((band_start + in_band % band_height) * ROWS + tl.arange(0, ROWS))[:, None]
-    output = (in_band // band_height * OUTPUTS + tl.arange(0, OUTPUTS))[None, :]
+    first_row, first_output = own_corner(rows, outputs, ROWS, OUTPUTS)
+    row = (first_row + tl.arange(0, ROWS))[:, None]
+    output = (first_output + tl.arange(0, OUTPUTS))[None, :]
 
     k = tl.arange(0, K_TILE)
     x += row.to(tl.int64) * x_stride + k[None, :]

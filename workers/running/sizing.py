@@ -93,5 +93,9 @@ def step_bytes(decoder: Decoder, sizes: Sizes) -> int:
     # Attention keeps eight partial results for each token, and the sampler two more rows of scores.
     scratch = sizes.step_tokens * 8 * spec.heads * (spec.head_size * element + 4)
     scratch += sizes.rows * 2 * (row + (16 << 10))
+    # A matrix whose columns are reordered takes a copy of its input.
+    matrices = (decoder.head, *decoder.layer_matrices)
+    reordered = [matrix.inputs for matrix in matrices if matrix.coding and matrix.coding.order is not None]
+    scratch += sizes.step_tokens * max(reordered, default=0) * element
     # The graphs have a memory pool of their own, and each is also run once outside it.
     return tables + sizes.step_tokens * decoder.activation_bytes_per_token + sizes.rows * row + 2 * scratch

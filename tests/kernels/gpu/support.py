@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 
 from harness.synthetic import QWEN3_8B
+from sameseed.kernels.quantized import Coding, Grid, Quantized
 from sameseed.workers.model.loader import load_decoder
 
 
@@ -20,9 +21,22 @@ class ShapesOnly:
         return False
 
 
-def qwen_without_weights(kernels, layers, **changes):
+class FourBitShapes(ShapesOnly):
+    def __init__(self, reordered=False):
+        self.reordered = reordered
+
+    def take(self, name, *shape):
+        if len(shape) != 2:
+            return super().take(name, *shape)
+        scale = Grid(torch.empty(shape[0], shape[1] // 32, dtype=torch.float16, device="meta"), 32)
+        order = torch.arange(shape[1], dtype=torch.int32) if self.reordered else None
+        coding = Coding(table=tuple(range(-8, 8)), scale=(scale,), order=order)
+        return Quantized(torch.empty(shape, dtype=torch.uint8, device="meta"), coding)
+
+
+def qwen_without_weights(kernels, layers, weights=None, **changes):
     spec = replace(QWEN3_8B, layers=QWEN3_8B.layers[:layers], tied=True, **changes)
-    return load_decoder(spec, ShapesOnly(), kernels, context=16)
+    return load_decoder(spec, weights or ShapesOnly(), kernels, context=16)
 
 
 def failures(findings):

@@ -12,26 +12,32 @@ import triton
 from harness.synthetic import QWEN3_TOKENS, WATERMARK, batch_for
 from sameseed.kernels import gpu
 from sameseed.kernels.gpu.launch import Card, Kernel
+from sameseed.kernels.gpu.quantized import matmul as quantized_matmul
 from sameseed.kernels.operands import MAX_HEAD_SIZE, Attention
 from sameseed.workers.check.attention import WindowTrial
 from sameseed.workers.check.layers import ActivateTrial, EmbedTrial, MatmulTrial, NormTrial
 from sameseed.workers.check.trial import TrialShape
 from sameseed.workers.running.runner import Runner
 from sameseed.workers.scheduling.sizes import Sizes
-from tests.kernels.gpu.support import absent_card, qwen_without_weights
+from tests.kernels.gpu.forms import FORMS, random_matrix
+from tests.kernels.gpu.support import FourBitShapes, absent_card, qwen_without_weights
 
 CARD_OF_24_GB = 99 << 10
 H100 = 227 << 10
+MATMULS = ("multiply", "multiply_quantized")
 TENSOR_CORES = {80: "mma.sync.aligned.m16n8k16", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
 
 def compile_qwen(capability, shared_memory):
     kernels = gpu.TritonKernels("meta", Card(f"sm_{capability}", 132, shared_memory))
     with absent_card(capability) as compiled:
-        decoder = qwen_without_weights(kernels, layers=2, logit_cap=30.0)
-        runner = Runner(decoder, Sizes(context=16, slots=2, pages=2, step_tokens=2), QWEN3_TOKENS, WATERMARK)
+        sizes = Sizes(context=16, slots=2, pages=2, step_tokens=2)
+        dense = qwen_without_weights(kernels, layers=2, logit_cap=30.0)
+        runner = Runner(dense, sizes, QWEN3_TOKENS, WATERMARK)
         runner._read(tokens=2, sequences=2)
         runner._predict_and_sample(2)
+        four_bit = qwen_without_weights(kernels, layers=2, weights=FourBitShapes())
+        Runner(four_bit, sizes, QWEN3_TOKENS, WATERMARK)._read(tokens=2, sequences=2)
     return list(compiled.values())
 
 
@@ -47,8 +53,16 @@ def stack_bytes(kernel, folder):
 
 
 def multiplies_overlap(kernel, folder):
-    """Whether Hopper's main loop leaves one group of multiplies running while it loads the next."""
-    return "WARPGROUP.DEPBAR.LE gsb0, 0x1" in dump(kernel, folder, "sass")
+    """Whether Hopper's main loop leaves some multiplies running while it loads the next."""
+    return bool(re.search(r"WARPGROUP.DEPBAR.LE gsb0, 0x[1-7]", dump(kernel, folder, "sass")))
+
+
+def unpacks_in_registers(kernel):
+    """Whether the main loop fetches all ahead, and writes nothing to shared memory itself."""
+    loop = re.search(r"scf\.for.*scf\.yield", kernel.asm["ttgir"], re.DOTALL)[0]
+    ptx = kernel.asm["ptx"]
+    multiplying = ptx[ptx.index("cp.async.wait_group") : max(map(ptx.rfind, TENSOR_CORES.values()))]
+    return "tt.load" not in loop and not re.search(r"st\.shared|stmatrix", multiplying)
 
 
 def declared_kernels():
@@ -70,9 +84,11 @@ def test_every_kernel_compiles_at_the_shapes_of_qwen3_8b(capability, shared_memo
         assert not kernel.metadata.enable_fp_fusion, kernel.name
         if kernel.name == "draw_tile":
             assert "lg2.approx" not in kernel.asm["ptx"], "its error near 1 would spoil the noise's tail"
-        if kernel.name == "multiply" and capability == 90:
+        if kernel.name in MATMULS and capability == 90:
             assert multiplies_overlap(kernel, tmp_path)
-        if kernel.name in ("multiply", "attend_parts"):
+        if kernel.name == "multiply_quantized" and capability < 100:
+            assert unpacks_in_registers(kernel)
+        if kernel.name in (*MATMULS, "attend_parts"):
             # Blackwell sums outside the registers, and spills a few as it stores the largest tile.
             assert stack_bytes(kernel, tmp_path) <= (256 if capability == 100 else 0), kernel.name
             assert "cp.async.cg" in kernel.asm["ptx"], (
@@ -81,6 +97,25 @@ def test_every_kernel_compiles_at_the_shapes_of_qwen3_8b(capability, shared_memo
             # One instruction for every tile, or the batch would choose the arithmetic.
             used = {name for name in TENSOR_CORES.values() if name in kernel.asm["ptx"]}
             assert used == {TENSOR_CORES[capability]}, kernel.name
+    # Ampere's tensor cores take each thread's inputs in runs, whose length sets the order of the sum.
+    quantized = "".join(kernel.asm["ttgir"] for kernel in compiled if kernel.name == "multiply_quantized")
+    assert len(set(re.findall(r"kWidth = \d+", quantized))) <= 1
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("form", list(FORMS)[1:])  # Qwen has the first
+def test_each_quantized_form_compiles_at_ragged_sizes(form, capability, tmp_path):
+    kernels = gpu.TritonKernels("meta", Card(f"sm_{capability}", 132, CARD_OF_24_GB))
+    weight = kernels.pack(random_matrix(form, 21, 304), torch.empty(21, device="meta"))
+    dtype = torch.float16 if capability == 80 else torch.bfloat16
+    x, out = (torch.empty(1, width, dtype=dtype, device="meta") for width in (304, 21))
+    with absent_card(capability) as compiled:
+        quantized_matmul.launch(x, weight, out, quantized_matmul.tiles_for(kernels.card, dtype, weight)[0])
+    [kernel] = compiled.values()
+    assert kernel.metadata.shared <= CARD_OF_24_GB
+    assert stack_bytes(kernel, tmp_path) == 0
+    assert unpacks_in_registers(kernel)
+    assert capability == 80 or multiplies_overlap(kernel, tmp_path)
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [(90, torch.float16), (80, torch.float32)])
@@ -103,4 +138,7 @@ def test_what_qwen_does_not_use_compiles_too():
     with absent_card(80) as compiled:
         for trial in trials:
             trial(shape, torch.float32, torch.float32, seed=0).run(kernels, [0], padding=0)
-    assert len(compiled) == 2 + 3 + 4 + 2 + 3
+        table, out = kernels.pack(random_matrix("table", 21, 300, reordered=True)), torch.empty(1, 300)
+        kernels.embed(torch.zeros(1, dtype=torch.int32), table, out, add=True)
+        kernels.matmul(out, table, torch.empty(1, 21))
+    assert len(compiled) == 2 + 3 + 4 + 2 + 3 + 2

@@ -9,22 +9,28 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness.checkpoints import tiny_checkpoint
-from harness.synthetic import QWEN3_TOKENS, TOY, WATERMARK, random_decoder, vocabulary_of
+from harness.synthetic import QWEN3_TOKENS, TOY, WATERMARK, FourBitWeights, random_decoder, vocabulary_of
 from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.errors import SetupError
 from sameseed.core.messages import Request, Sampling
 from sameseed.core.settings import Settings
-from sameseed.kernels.gpu import TritonKernels, matmul
+from sameseed.kernels.gpu import TritonKernels
+from sameseed.kernels.gpu import matmul as dense
 from sameseed.kernels.gpu.launch import Card
+from sameseed.kernels.gpu.quantized import matmul as quantized
 from sameseed.workers.engine import Engine
 from sameseed.workers.kernel_choice import choose_kernels
+from sameseed.workers.model.weights import RandomWeights
 from sameseed.workers.running.sizing import buckets, step_bytes
 from sameseed.workers.scheduling.sizes import Sizes
 from sameseed.workers.startup import load_model
-from tests.kernels.gpu.support import absent_card, qwen_without_weights
+from tests.kernels.gpu.support import FourBitShapes, absent_card, qwen_without_weights
 
 
-def test_no_step_after_the_warm_up_asks_for_a_new_kernel(monkeypatch):
+@pytest.mark.parametrize(
+    ("weights", "matmul"), [(RandomWeights, dense), (FourBitWeights, quantized)], ids=["dense", "4-bit"]
+)
+def test_no_step_after_the_warm_up_asks_for_a_new_kernel(monkeypatch, weights, matmul):
     asked, tiles, choose = [], set(), matmul.choose
 
     def note_and_skip_compilation(key, fn, **_):
@@ -39,7 +45,8 @@ def test_no_step_after_the_warm_up_asks_for_a_new_kernel(monkeypatch):
     monkeypatch.setattr(matmul, "choose", note_tile)
     layers = (*TOY.layers, replace(TOY.layers[0], window=16))
     spec = replace(TOY, layers=layers, mlp_width=100, logit_cap=30.0)
-    decoder = random_decoder(TritonKernels("cpu", Card("sm_90", 4, 227 << 10)), spec, 400, torch.bfloat16)
+    kernels = TritonKernels("cpu", Card("sm_90", 4, 227 << 10))
+    decoder = random_decoder(kernels, spec, 400, torch.bfloat16, weights)
     sizes = Sizes(context=400, slots=33, pages=200, step_tokens=390, speculate=3, graphs=buckets(48))
     engine, pick = Engine(decoder, vocabulary_of(127), sizes, WATERMARK), random.Random(0)
 
@@ -84,6 +91,18 @@ def test_the_room_left_beside_the_pages_is_what_steps_take(monkeypatch):
             runner._read(sizes.step_tokens, sizes.slots)
             runner._predict_and_sample(sizes.rows)
     assert allocations.total <= step_bytes(decoder, sizes) <= 1.1 * allocations.total
+
+
+def test_room_is_left_for_the_reordered_copy_of_an_input(monkeypatch):
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: True)
+    kernels = TritonKernels("meta", Card("sm_90", 132, 227 << 10))
+    plain, reordered = (qwen_without_weights(kernels, 1, FourBitShapes(flag)) for flag in (False, True))
+    sizes = Sizes(context=4096, slots=1, pages=0, step_tokens=4096)
+    down = max(reordered.layer_matrices, key=lambda matrix: matrix.inputs)
+    x, out = (torch.empty(4096, n, dtype=torch.bfloat16, device="meta") for n in (down.inputs, down.outputs))
+    with absent_card(89), Allocations() as allocations:
+        kernels.matmul(x, down, out)
+    assert 0 < 2 * allocations.total <= step_bytes(reordered, sizes) - step_bytes(plain, sizes)
 
 
 def test_a_card_is_part_of_the_arithmetic_only_by_its_architecture():

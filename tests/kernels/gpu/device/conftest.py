@@ -1,7 +1,5 @@
 """These tests run the Triton kernels: on a GPU, or at smaller sizes under TRITON_INTERPRET=1."""
 
-from unittest import mock
-
 import pytest
 import torch
 import triton
@@ -24,26 +22,6 @@ def pytest_runtest_makereport():
     if report.skipped:
         report.outcome = "failed"
     return report
-
-
-@pytest.fixture(scope="session", autouse=True)
-def quicker_interpreter():
-    """It spends a third of its time patching Triton again on each call of a helper. Once is enough."""
-    if ON_GPU:
-        yield
-        return
-    from triton.runtime.interpreter import InterpretedFunction
-
-    called, call = set(), InterpretedFunction.__call__
-
-    def call_directly(helper, *arguments, **options):
-        if helper in called:
-            return helper.rewrite()(*arguments, **options)
-        called.add(helper)
-        return call(helper, *arguments, **options)
-
-    with mock.patch.object(InterpretedFunction, "__call__", call_directly):
-        yield
 
 
 @pytest.fixture(scope="session")
