@@ -54,12 +54,12 @@ def faster_arithmetic(settings: Settings, decoder: Decoder) -> str | None:
     """A line that names the settings under which this processor would be faster, if the user chose none."""
     if not decoder.kernels.arithmetic.startswith("numba") or settings.activations != "auto":
         return None
-    from sameseed.kernels.cpu.jit.dots import HAS_BFLOAT16_DOT, HAS_BYTE_DOT
+    from sameseed.kernels.cpu.jit.processor import BFLOAT16_DOT, BYTE_DOT
 
     unquantized = not any(matrix.coding for matrix in decoder.layer_matrices)
     gains = {
-        "`activations: bfloat16`": HAS_BFLOAT16_DOT and decoder.kernels.rounding == "float32",
-        "`quantize: int8`": HAS_BYTE_DOT and unquantized,
+        "`activations: bfloat16`": BFLOAT16_DOT and decoder.kernels.rounding == "float32",
+        "`quantize: int8`": BYTE_DOT and unquantized,
     }
     choices = " or ".join(setting for setting, gain in gains.items() if gain)
     return f"This processor would be faster with {choices}, at a small cost in accuracy." if choices else None

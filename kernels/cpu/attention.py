@@ -38,7 +38,7 @@ from sameseed.kernels.cpu.jit.vectors import (
     where,
 )
 from sameseed.kernels.cpu.rowwise import NormFields, normalize
-from sameseed.kernels.cpu.tiles import TILE_ROWS, add_product, any_height, next_height
+from sameseed.kernels.cpu.tiles import TILE_ROWS, add_product, any_height, fits_twice, next_height
 from sameseed.kernels.operands import MAX_HEAD_SIZE, NONE, PAGE_TOKENS
 
 assert PAGE_TOKENS == LANES
@@ -237,17 +237,33 @@ def _score(
     zeros: Any, states: Any, a: Attend, pages: Any, head: int, start: int, end: int, scores: Any, fetch: bool
 ) -> None:
     """With `fetch`, the pages are still in main memory, so values and the next keys are prefetched."""
-    for key in range(start, end, PAGE_TOKENS):
-        page, next_page = pages[key // PAGE_TOKENS], pages[min(key + PAGE_TOKENS, end - 1) // PAGE_TOKENS]
-        tile, panel = zeros, _of_head(a.keys, page, head)
-        values, next_keys = _of_head(a.values, page, head), _of_head(a.keys, next_page, head)
+    step, last = (2 if fits_twice(zeros) else 1) * PAGE_TOKENS, (end - 1) // PAGE_TOKENS
+    for key in range(start, end, step):
+        first, second = _two_pages(a.keys, pages, head, key, last)
+        values, later_keys = (
+            _two_pages(a.values, pages, head, key, last),
+            _two_pages(a.keys, pages, head, key + step, last),
+        )
+        left, right = zeros, zeros
         for i in range(a.attention.head_size):
             if fetch:
-                prefetch(values + i * LANES)
-                prefetch(next_keys + i * LANES)
-            tile = add_product(tile, states + (_QUERY + i), _STATE, widen(panel + i * LANES))
-        for row in range(len(tile)):
-            store(scores + (row * KEY_BLOCK + key), tile[row])
+                for side in range(step // PAGE_TOKENS):
+                    prefetch(values[side] + i * LANES)
+                    prefetch(later_keys[side] + i * LANES)
+            left = add_product(left, states + (_QUERY + i), _STATE, widen(first + i * LANES))
+            if fits_twice(zeros):
+                right = add_product(right, states + (_QUERY + i), _STATE, widen(second + i * LANES))
+        for row in range(len(zeros)):
+            store(scores + (row * KEY_BLOCK + key), left[row])
+            if fits_twice(zeros) and key + PAGE_TOKENS < end:
+                store(scores + (row * KEY_BLOCK + key + PAGE_TOKENS), right[row])
+
+
+@inline
+def _two_pages(cache: Any, pages: Any, head: int, key: int, last: int) -> tuple[Any, Any]:
+    """A key's page and the next. The `last` page stands in for any beyond it."""
+    index = key // PAGE_TOKENS
+    return _of_head(cache, pages[min(index, last)], head), _of_head(cache, pages[min(index + 1, last)], head)
 
 
 @inline
@@ -276,13 +292,24 @@ def _weigh(state: Any, scores: Any, start: int, end: int, oldest: int, newest: i
 def _gather(
     zeros: Any, states: Any, size: int, values: Any, pages: Any, head: int, start: int, end: int, weights: Any
 ) -> None:
-    for i in range(0, size, LANES):
-        tile = zeros
+    for i in range(0, size, (2 if fits_twice(zeros) else 1) * LANES):
+        left, right, beside = zeros, zeros, PAGE_TOKENS * LANES if i + LANES < size else 0
         for key in range(start, end, PAGE_TOKENS):
             panel = _of_head(values, pages[key // PAGE_TOKENS], head) + i * PAGE_TOKENS
             # Not past `end`: the rest of the page is stale, and zero times NaN is NaN.
             for offset in range(min(PAGE_TOKENS, end - key)):
-                tile = add_product(tile, weights + (key + offset), KEY_BLOCK, widen(panel + offset * LANES))
-        for row in range(len(tile)):
-            state = states + row * _STATE
-            store(state + (_SUMS + i), fma(load(state + (_SUMS + i)), state[_FADE], tile[row]))
+                column, at = weights + (key + offset), panel + offset * LANES
+                left = add_product(left, column, KEY_BLOCK, widen(at))
+                if fits_twice(zeros):
+                    right = add_product(right, column, KEY_BLOCK, widen(at + beside))
+        _add_faded(left, states, i)
+        if fits_twice(zeros) and beside:
+            _add_faded(right, states, i + LANES)
+
+
+@inline
+def _add_faded(tile: Any, states: Any, dimension: int) -> None:
+    for row in range(len(tile)):
+        state = states + row * _STATE
+        sums = state + (_SUMS + dimension)
+        store(sums, fma(load(sums), state[_FADE], tile[row]))

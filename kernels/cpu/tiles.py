@@ -8,6 +8,7 @@ from typing import Any
 from numba import types
 from numba.extending import intrinsic
 
+from sameseed.kernels.cpu.jit.processor import AVX512
 from sameseed.kernels.cpu.jit.vectors import FLOATS, fused, inline, instruction, repeated
 
 TILE_ROWS = 6  # with two operands and a constant, this fills AVX2's 16 registers
@@ -34,6 +35,12 @@ def add_product(_: Any, tile: Any, column: Any, stride: Any, vector: Any) -> Any
         return sums
 
     return instruction(tile, (tile, column, types.int64, FLOATS), emit)
+
+
+@inline
+def fits_twice(tile: Any) -> bool:
+    """Whether the registers hold two such tiles. More sums in flight hide the multiplier's latency."""
+    return AVX512 or 2 * len(tile) <= TILE_ROWS
 
 
 def any_height(function: Any) -> Any:

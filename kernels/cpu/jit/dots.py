@@ -7,9 +7,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+from sameseed.kernels.cpu.jit.processor import AVX2, AVX512, AVX512_VNNI, AVX_VNNI, BFLOAT16_DOT, BYTE_DOT
 from sameseed.kernels.cpu.jit.vectors import (
     INTEGERS,
     LANES,
@@ -20,21 +20,15 @@ from sameseed.kernels.cpu.jit.vectors import (
     shuffled,
 )
 
-# Those of the processor that Numba compiles for, which NUMBA_CPU_FEATURES can override.
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-_AVX2, _AVX512_BYTES, _AVX_VNNI, _AVX512_VNNI, HAS_BFLOAT16_DOT = (
-    f"+{name}" in _FEATURES for name in ("avx2", "avx512bw", "avxvnni", "avx512vnni", "avx512bf16")
-)
-HAS_BYTE_DOT = _AVX512_VNNI or _AVX_VNNI
 SMALL_CODES = 32  # with codes below this, eight products of a code and an int8 fit in an int16
-PAIR_WORDS = 1 if HAS_BFLOAT16_DOT else 2  # an input pair is one word of two bfloat16, or two float32
+PAIR_WORDS = 1 if BFLOAT16_DOT else 2  # an input pair is one word of two bfloat16, or two float32
 
 _I8, _I16, _I32 = map(ir.IntType, (8, 16, 32))
 
 
 def flips_top_bit(small: bool) -> bool:
     """Whether `add_byte_dots` takes 128 from each code, as AVX2 must for large ones so as not to saturate."""
-    return _AVX2 and not HAS_BYTE_DOT and not small
+    return AVX2 and not BYTE_DOT and not small
 
 
 @intrinsic
@@ -44,11 +38,11 @@ def add_byte_dots(_: Any, sums: Any, codes: Any, inputs: Any, small: Any) -> Any
     def emit(_: Any, builder: Any, sums: Any, codes: Any, inputs: Any, small: Any) -> Any:
         steps = [builder.extract_value(codes, step) for step in range(4)]
         steps += [repeated(builder, builder.load(builder.gep(inputs, [_I32(step)]))) for step in range(4)]
-        if _AVX512_VNNI:
+        if AVX512_VNNI:
             return _with_vnni(builder, sums, *steps)
-        if _AVX_VNNI:
+        if AVX_VNNI:
             return _by_halves(builder, _with_vnni, sums, *steps)
-        if _AVX2:  # `small` is a constant wherever this is inlined, so only one of the two is kept
+        if AVX2:  # `small` is a constant wherever this is inlined, so only one of the two is kept
             kinds = (_by_halves(builder, dots, sums, *steps) for dots in (_small_with_avx2, _large_with_avx2))
             return builder.select(small, *kinds)
         return _plainly(builder, sums, *steps)
@@ -103,9 +97,9 @@ def look_up(_: Any, table: Any, indexes: Any) -> Any:
     """Replace each byte, which is below 16, by that entry of a table. `table` holds four copies of it."""
 
     def shuffle(builder: Any, table: Any, indexes: Any) -> Any:
-        name = "llvm.x86.avx512.pshuf.b.512" if _AVX512_BYTES else "llvm.x86.avx2.pshuf.b"
+        name = "llvm.x86.avx512.pshuf.b.512" if AVX512 else "llvm.x86.avx2.pshuf.b"
         table, indexes = _as(builder, table, _I8), _as(builder, indexes, _I8)
-        if _AVX2:
+        if AVX2:
             return _as(builder, call(builder, name, table.type, table, indexes), _I32)
         found = indexes
         for entry in range(16):
@@ -114,7 +108,7 @@ def look_up(_: Any, table: Any, indexes: Any) -> Any:
         return _as(builder, found, _I32)
 
     def emit(_: Any, builder: Any, *operands: Any) -> Any:
-        return shuffle(builder, *operands) if _AVX512_BYTES else _by_halves(builder, shuffle, *operands)
+        return shuffle(builder, *operands) if AVX512 else _by_halves(builder, shuffle, *operands)
 
     return instruction(INTEGERS, (INTEGERS, INTEGERS), emit)
 
@@ -130,7 +124,7 @@ def add_pair_products(_: Any, tile: Any, inputs: Any, stride: Any, pairs: Any) -
         for row in range(tile.count):
             at = builder.gep(inputs, [builder.mul(stride, stride.type(row))])
             words = [repeated(builder, builder.load(builder.gep(at, [_I32(i)]))) for i in range(PAIR_WORDS)]
-            add = _add_pair_with_instruction if HAS_BFLOAT16_DOT else _add_pair
+            add = _add_pair_with_instruction if BFLOAT16_DOT else _add_pair
             sums = builder.insert_value(
                 sums, add(builder, builder.extract_value(sums, row), pairs, *words), row
             )

@@ -12,6 +12,7 @@ from sameseed.kernels.cpu.jit.team import Launch, launch, launch_rows
 from sameseed.kernels.cpu.jit.vectors import LANES
 from sameseed.kernels.cpu.matmul import bfloat16, floats, int8
 from sameseed.kernels.cpu.matmul.codes import Codes, dequantize_floats, grid_floats, pack_codes
+from sameseed.kernels.cpu.matmul.panels import PANELS
 from sameseed.kernels.cpu.tiles import TILE_ROWS
 from sameseed.kernels.operands import Matrix
 from sameseed.kernels.quantized import Quantized, Weight
@@ -42,7 +43,7 @@ class Matrices:
     def embed(self, ids: Tensor, table: Matrix, out: Tensor, scale: float, add: bool) -> Launch:
         if isinstance(table, CodedMatrix):
             coded = floats.CodedEmbed(ids, table.codes, _order(table), out, scale, add)
-            return launch(floats.coded_embed, coded, len(out), scratch=dequantize_floats(table.codes))
+            return launch(floats.coded_embed, coded, len(out), scratch=dequantize_floats(table.codes, 1))
         if self._rounding == "bfloat16":
             return launch(bfloat16.embed, bfloat16.Embed(ids, table.data, out, scale, add), len(out))
         arguments = floats.Embed(ids, table.data, out, scale, add)
@@ -63,7 +64,7 @@ class Matrices:
         else:
             block, tasks = _blocks(x.shape[0], weight.inputs, weight)
             coded = floats.CodedMatmul(x, weight.codes, weight.bias, out, block)
-            yield launch(floats.coded_matmul, coded, tasks, scratch=dequantize_floats(weight.codes))
+            yield launch(floats.coded_matmul, coded, tasks, scratch=dequantize_floats(weight.codes, PANELS))
 
     def _in_bfloat16(self, x: Tensor, weight: Matrix, out: Tensor) -> Iterator[Launch]:
         rows, words = x.shape[0], -(-weight.inputs // 2) * PAIR_WORDS
@@ -72,7 +73,7 @@ class Matrices:
         block, tasks = _blocks(rows, words, weight)
         if isinstance(weight, CodedMatrix):
             coded = bfloat16.CodedMatmul(pairs, weight.codes, weight.bias, out, block)
-            yield launch(bfloat16.coded_matmul, coded, tasks, scratch=dequantize_floats(weight.codes))
+            yield launch(bfloat16.coded_matmul, coded, tasks, scratch=dequantize_floats(weight.codes, PANELS))
         else:
             yield launch(bfloat16.matmul, bfloat16.Matmul(pairs, weight.data, weight.bias, out, block), tasks)
 
@@ -82,7 +83,7 @@ class Matrices:
         records = self._buffer(codes.blocks + 1, rows * int8.RECORD, torch.int32)
         zero = 0 if flips_top_bit(codes.small) else codes.zero
         yield launch_rows(int8.round_inputs, int8.RoundInputs(x, records, codes.span, zero), x)
-        block, tasks = _blocks(rows, codes.blocks * int8.RECORD, weight)
+        block, tasks = _blocks(rows, codes.blocks * int8.RECORD, weight, task_panels=1)
         arguments = int8.Matmul(records, codes, weight.bias, out, block)
         yield launch(int8.matmul, arguments, tasks, scratch=grid_floats(codes) + block * LANES)
 
@@ -101,8 +102,8 @@ def _order(weight: Matrix) -> Tensor | None:
     return weight.coding.order if weight.coding else None
 
 
-def _blocks(rows: int, row_words: int, weight: Matrix) -> tuple[int, int]:
+def _blocks(rows: int, row_words: int, weight: Matrix, task_panels: int = PANELS) -> tuple[int, int]:
     """The rows in a block, and the number of tasks."""
     blocks = max(1, -(-rows // max(8 * TILE_ROWS, _BLOCK_WORDS // row_words)))
     block = -(-rows // (blocks * TILE_ROWS)) * TILE_ROWS
-    return block, blocks * weight.data.shape[0]
+    return block, blocks * -(-weight.data.shape[0] // task_panels)

@@ -12,11 +12,10 @@ from torch.nn import functional
 
 from sameseed.kernels.cpu.jit.dots import PAIR_WORDS, add_pair_products
 from sameseed.kernels.cpu.jit.launch import Floats, FloatTable, Integers, IntegerTable
-from sameseed.kernels.cpu.jit.memory import load, load_first, pointer_to, prefetch, store, store_low_halves
+from sameseed.kernels.cpu.jit.memory import load, load_first, pointer_to, store, store_low_halves
 from sameseed.kernels.cpu.jit.vectors import LANES, inline, lane, reinterpret, where
 from sameseed.kernels.cpu.matmul.codes import Codes, dequantize
-from sameseed.kernels.cpu.matmul.floats import bias_at, prefetch_distance, store_tile
-from sameseed.kernels.cpu.tiles import any_height, next_height
+from sameseed.kernels.cpu.matmul.panels import block_product, place_of
 from sameseed.kernels.rounding import SMALLEST_BFLOAT16, rounded_to_bfloat16
 
 
@@ -52,7 +51,7 @@ def round_inputs(a: RoundInputs, first: int, last: int, _: Floats) -> None:
 
 
 class Matmul(NamedTuple):
-    pairs: IntegerTable
+    x: IntegerTable  # the rounded inputs
     panels: IntegerTable
     bias: Floats
     out: FloatTable
@@ -60,14 +59,13 @@ class Matmul(NamedTuple):
 
 
 def matmul(a: Matmul, first: int, last: int, _: Floats) -> None:
-    """Each task multiplies one block of rows by one panel."""
     for task in range(first, last):
-        block, panel = divmod(task, a.panels.rows)
-        _multiply_block(a, block, panel, a.panels[panel], a.panels.stride)
+        block, panel, panels = place_of(task, a.panels.rows)
+        _product(a, block, panel, panels, a.panels[panel], a.panels.stride)
 
 
 class CodedMatmul(NamedTuple):
-    pairs: IntegerTable
+    x: IntegerTable
     codes: Annotated[Any, Codes]
     bias: Floats
     out: FloatTable
@@ -75,33 +73,22 @@ class CodedMatmul(NamedTuple):
 
 
 def coded_matmul(a: CodedMatmul, first: int, last: int, scratch: Floats) -> None:
+    pairs = pointer_to(scratch, int32)  # they overwrite floats that have already been read
     for task in range(first, last):
-        block, panel = divmod(task, a.codes.panels.rows)
-        weights = dequantize(a.codes, panel, scratch)
-        words = pointer_to(weights, int32)  # they take the place of weights that have already been read
-        for at in range(0, a.pairs.width // PAIR_WORDS * LANES, LANES):
-            low, high = _rounded(load(weights + 2 * at)), _rounded(load(weights + (2 * at + LANES)))
-            store(words + at, (low >> 16) | high)
-        _multiply_block(a, block, panel, words, 0)
+        block, panel, panels = place_of(task, a.codes.panels.rows)
+        stride = dequantize(a.codes, panel, panels, scratch) // 2
+        for at in range(0, panels * stride, LANES):
+            low, high = _rounded(load(scratch + 2 * at)), _rounded(load(scratch + (2 * at + LANES)))
+            store(pairs + at, (low >> 16) | high)
+        _product(a, block, panel, panels, pairs, stride)
 
 
 @inline
-def _multiply_block(a: Any, block: int, panel: int, words: Any, panel_stride: int) -> None:
-    row, end, column = block * a.block, min(a.out.rows, (block + 1) * a.block), panel * LANES
-    bias, ahead = bias_at(a.bias, column, a.out.width - column), prefetch_distance(end - row, panel_stride)
-    while row < end:
-        height = next_height(end - row)
-        _multiply(height, a.pairs, row, words, ahead, bias, a.out, column)
-        row += height
+def _add_pair(tile: Any, inputs: Any, stride: int, weights: Any) -> Any:
+    return add_pair_products(tile, inputs, stride, load(weights))
 
 
-@any_height
-def _multiply(tile: Any, x: Any, row: int, panel: Any, ahead: int, bias: Any, out: Any, column: int) -> None:
-    inputs = x[row]
-    for pair in range(x.width // PAIR_WORDS):
-        prefetch(panel + (pair * LANES + ahead))
-        tile = add_pair_products(tile, inputs + pair * PAIR_WORDS, x.stride, load(panel + pair * LANES))
-    store_tile(tile, bias, out, row, column)
+_product = block_product(_add_pair, PAIR_WORDS)
 
 
 class Embed(NamedTuple):

@@ -154,25 +154,27 @@ def _expand(grid: PackedGrid, panel: int, out: Any, size: int, multiply: int) ->
             group, left = group + LANES, grid.blocks
 
 
-def dequantize_floats(codes: Codes) -> int:
+def dequantize_floats(codes: Codes, panels: int) -> int:
     """The scratch memory that `dequantize` takes."""
-    return grid_floats(codes) + codes.blocks * codes.span * LANES
+    return grid_floats(codes) + panels * codes.blocks * codes.span * LANES
 
 
 @inline
-def dequantize(codes: Codes, panel: int, scratch: Any) -> Any:
-    """Write a panel as float32, a vector for each input, and return where it is."""
-    scales, offsets, out = expand_grids(codes, panel, scratch)
-    for index in range(codes.blocks * codes.span // 16):
-        block = (index if codes.span == NARROW_SPAN else index >> 1) * LANES
-        scale, at = load(scales + block), out + index * 16 * LANES
-        for words in sixteen_codes(codes, codes.panels[panel], index):
-            for shift in range(0, 32, 8):
-                code = (words >> shift) & 0xFF
-                weight = (_float8(code) if codes.float8 else convert(code - codes.zero, float32)) * scale
-                store(at, weight + load(offsets + block) if has_offset(codes) else weight)
-                at = at + LANES
-    return out
+def dequantize(codes: Codes, first: int, panels: int, scratch: Any) -> int:
+    """Write panels to the start of the scratch memory, a vector for each input. Returns a panel's size."""
+    size, at = codes.blocks * codes.span * LANES, scratch
+    for panel in range(first, first + panels):
+        scales, offsets, _ = expand_grids(codes, panel, scratch + panels * size)
+        for index in range(codes.blocks * codes.span // 16):
+            block = (index if codes.span == NARROW_SPAN else index >> 1) * LANES
+            scale = load(scales + block)
+            for words in sixteen_codes(codes, codes.panels[panel], index):
+                for shift in range(0, 32, 8):
+                    code = (words >> shift) & 0xFF
+                    weight = (_float8(code) if codes.float8 else convert(code - codes.zero, float32)) * scale
+                    store(at, weight + load(offsets + block) if has_offset(codes) else weight)
+                    at = at + LANES
+    return size
 
 
 @inline

@@ -12,12 +12,11 @@ from numba import float32
 from torch import Tensor
 
 from sameseed.kernels.cpu.jit.launch import Floats, FloatTable, Integers, Weights
-from sameseed.kernels.cpu.jit.memory import load_first, prefetch, present, store_first, widen
-from sameseed.kernels.cpu.jit.vectors import LANES, full, inline, lane
+from sameseed.kernels.cpu.jit.memory import present, widen
+from sameseed.kernels.cpu.jit.vectors import LANES, inline, lane
 from sameseed.kernels.cpu.matmul.codes import Codes, dequantize
-from sameseed.kernels.cpu.tiles import add_product, any_height, next_height
-
-_AHEAD = 128 * LANES
+from sameseed.kernels.cpu.matmul.panels import block_product, place_of
+from sameseed.kernels.cpu.tiles import add_product
 
 
 def float_panels(weight: Tensor) -> Tensor:
@@ -37,10 +36,9 @@ class Matmul(NamedTuple):
 
 
 def matmul(a: Matmul, first: int, last: int, _: Floats) -> None:
-    """Each task multiplies one block of rows by one panel."""
     for task in range(first, last):
-        block, panel = divmod(task, a.panels.rows)
-        _multiply_block(a, block, panel, a.panels[panel], a.panels.stride)
+        block, panel, panels = place_of(task, a.panels.rows)
+        _product(a, block, panel, panels, a.panels[panel], a.panels.stride)
 
 
 class CodedMatmul(NamedTuple):
@@ -53,44 +51,16 @@ class CodedMatmul(NamedTuple):
 
 def coded_matmul(a: CodedMatmul, first: int, last: int, scratch: Floats) -> None:
     for task in range(first, last):
-        block, panel = divmod(task, a.codes.panels.rows)
-        _multiply_block(a, block, panel, dequantize(a.codes, panel, scratch), 0)
+        block, panel, panels = place_of(task, a.codes.panels.rows)
+        _product(a, block, panel, panels, scratch, dequantize(a.codes, panel, panels, scratch))
 
 
 @inline
-def _multiply_block(a: Any, block: int, panel: int, weights: Any, panel_stride: int) -> None:
-    row, end, column = block * a.block, min(a.x.rows, (block + 1) * a.block), panel * LANES
-    bias, ahead = bias_at(a.bias, column, a.out.width - column), prefetch_distance(end - row, panel_stride)
-    while row < end:
-        height = next_height(end - row)
-        _multiply(height, a.x, row, weights, ahead, bias, a.out, column)
-        row += height
+def _add_input(tile: Any, inputs: Any, stride: int, weights: Any) -> Any:
+    return add_product(tile, inputs, stride, widen(weights))
 
 
-@any_height
-def _multiply(tile: Any, x: Any, row: int, panel: Any, ahead: int, bias: Any, out: Any, column: int) -> None:
-    inputs = x[row]
-    for k in range(x.width):
-        prefetch(panel + (k * LANES + ahead))
-        tile = add_product(tile, inputs + k, x.stride, widen(panel + k * LANES))
-    store_tile(tile, bias, out, row, column)
-
-
-@inline
-def prefetch_distance(rows: int, panel_stride: int) -> int:
-    """Many rows take long enough to fetch the whole next panel meanwhile."""
-    return min(_AHEAD, panel_stride) if rows <= 2 else panel_stride
-
-
-@inline
-def bias_at(bias: Any, column: int, columns: int) -> Any:
-    return load_first(bias + column, columns) if present(bias) else full(0, float32)
-
-
-@inline
-def store_tile(tile: Any, bias: Any, out: Any, row: int, column: int) -> None:
-    for offset in range(len(tile)):
-        store_first(out[row + offset] + column, tile[offset] + bias, out.width - column)
+_product = block_product(_add_input, 1)
 
 
 class Embed(NamedTuple):
@@ -122,7 +92,8 @@ class CodedEmbed(NamedTuple):
 def coded_embed(a: CodedEmbed, first: int, last: int, scratch: Floats) -> None:
     for row in range(first, last):
         panel, output = divmod(a.ids[row], LANES)
-        weights, out = dequantize(a.codes, panel, scratch) + output, a.out[row]
+        dequantize(a.codes, panel, 1, scratch)
+        weights, out = scratch + output, a.out[row]
         for k in range(a.out.width):
             value, column = weights[k * LANES] * float32(a.scale), a.order[k] if present(a.order) else k
             out[column] = out[column] + value if a.add else value

@@ -8,9 +8,10 @@ from typing import Annotated, Any, NamedTuple
 
 from numba import float32, int32
 
-from sameseed.kernels.cpu.jit.dots import HAS_BYTE_DOT, add_byte_dots
+from sameseed.kernels.cpu.jit.dots import add_byte_dots
 from sameseed.kernels.cpu.jit.launch import Floats, FloatTable, IntegerTable
 from sameseed.kernels.cpu.jit.memory import load, load_first, pointer_to, store, store_bytes, store_first
+from sameseed.kernels.cpu.jit.processor import BYTE_DOT
 from sameseed.kernels.cpu.jit.vectors import (
     LANES,
     at_least,
@@ -24,7 +25,7 @@ from sameseed.kernels.cpu.jit.vectors import (
     total,
 )
 from sameseed.kernels.cpu.matmul.codes import Codes, expand_grids, has_offset, sixteen_codes
-from sameseed.kernels.cpu.matmul.floats import bias_at
+from sameseed.kernels.cpu.matmul.panels import bias_at
 from sameseed.kernels.quantized import WIDE_SPAN
 from sameseed.kernels.rounding import INT8_GROUP, SMALLEST_PEAK
 
@@ -100,11 +101,11 @@ def matmul(a: Matmul, first: int, last: int, scratch: Floats) -> None:
             store(sums + at, full(0, float32))
         operands = a.codes, a.codes.panels[panel], scales, offsets, a.records, row, rows, sums
         # Constant flags, so that each kind of matrix gets an inner loop without branches.
-        if a.codes.small and not HAS_BYTE_DOT:
+        if a.codes.small and not BYTE_DOT:
             _by_span(True, *operands)
         else:
             _by_span(False, *operands)
-        bias = bias_at(a.bias, column, columns)
+        bias = bias_at(a, column)
         for offset in range(rows):
             store_first(a.out[row + offset] + column, load(sums + offset * LANES) + bias, columns)
 
