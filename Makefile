@@ -6,7 +6,7 @@ GPU_PACKAGES := msgspec llguidance
 GPU_MACHINE ?= x86_64
 OLDER_TRITONS := 3.6.0 3.7.1 3.8.0
 
-.PHONY: install serve lint constraints test test-older-tritons test-triton-floor test-gpu
+.PHONY: install serve lint constraints test test-processors test-older-tritons test-triton-floor test-gpu
 .PHONY: bench bench-gpu gpu-report gpu-wheels
 
 install: $(INSTALLED)
@@ -51,6 +51,9 @@ gpu-wheels:
 			--python-version $$version $(foreach glibc,17 28 31,--platform manylinux_2_$(glibc)_$(GPU_MACHINE)) \
 			--dest .gpu-wheels $(GPU_PACKAGES) || exit; \
 	done
+
+test-processors: install
+	$(BIN)/pytest --numprocesses 2 tests/kernels/cpu/check_processors.py
 
 # Each Triton that we allow has another compiler, and .venv holds only the newest.
 test-older-tritons: $(OLDER_TRITONS:%=test-triton-%)

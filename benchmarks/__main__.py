@@ -1,6 +1,7 @@
 """Runs the CPU benchmarks. Close everything else first."""
 
 import argparse
+import json
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--settings", type=json.loads, default={}, help="of our server, as a JSON object")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--chart", type=Path, help="where to draw the serving figures")
@@ -29,13 +31,13 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     args = parse()
-    model, rounds, loaded = args.model, args.rounds, engine.load(args.model)
+    model, rounds, loaded = args.model, args.rounds, engine.load(args.model, **args.settings)
     if "serving" in args.only:
         peers = {name: serving.Peer(target) for name, target in args.peer}
         peers |= {name: serving.Peer(target, llama=True) for name, target in args.llama}
         contenders = {
             "engine alone": partial(engine.run_workloads, loaded, args.workloads),
-            "sameseed": partial(serving.measure_ours, model, args.workloads),
+            "sameseed": partial(serving.measure_ours, model, args.workloads, **args.settings),
         }
         contenders |= {name: partial(peer.measure, model, args.workloads) for name, peer in peers.items()}
         results = alternate(contenders, rounds)
@@ -51,7 +53,7 @@ def main() -> None:
     if "overhead" in args.only:
         show("A step outside the kernels", engine.overhead(loaded, rounds))
     if "memory" in args.only:
-        show("Loading the weights", memory.measure(model))
+        show("Loading the weights", memory.measure(model, args.settings))
     if "watermark" in args.only:
         show("Watermarking", engine.watermarking(loaded, rounds))
     if "speculation" in args.only:

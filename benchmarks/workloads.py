@@ -28,6 +28,7 @@ WORKLOADS = {
     "batch": Workload(16, 16, 128, 128, SAMPLED),
     "controls": Workload(16, 16, 128, 128, SAMPLED | PENALTIES, bans=True),
     "prefill": Workload(1, 3, 1024, 1),
+    "long": Workload(4, 4, 1792, 192, SAMPLED),
     "first-token": Workload(1, 15, 8, 1),
     "first-token-bans": Workload(1, 15, 8, 1, bans=True),
 }

@@ -13,6 +13,7 @@ from sameseed.core.messages import Request, Sampling
 from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.kernels.interface import Kernels
 from sameseed.kernels.operands import Watermark
+from sameseed.kernels.quantized import Coding, Grid, Quantized, Weight
 from sameseed.workers.engine import Engine
 from sameseed.workers.model.loader import load_decoder
 from sameseed.workers.model.spec import LayerSpec, ModelSpec, Rope
@@ -35,6 +36,32 @@ class HashedWeights:
 
     def holds(self, name: str) -> bool:
         return False
+
+
+class HashedCodes(HashedWeights):
+    """Quantized, and as in real files, in other forms for the queries, the keys and the values."""
+
+    def take(self, name: str, *shape: int) -> Weight:
+        if len(shape) == 1:
+            return super().take(name, *shape)
+        noise, (outputs, inputs) = (super().take(name, *shape) * self._matrix_divisor).to(torch.int8), shape
+
+        def grid(span: int, size: float) -> tuple[Grid]:
+            values = HashedWeights().take(f"{name} {size}", outputs, -(-inputs // span))
+            return (Grid((values * size).half(), span),)
+
+        nibbles = noise.view(torch.uint8) % 16
+        if "q_proj" in name:
+            return Quantized(
+                nibbles, Coding(table=tuple(range(16)), scale=grid(32, 0.1), offset=grid(32, 0.7))
+            )
+        if "k_proj" in name:
+            return Quantized(
+                nibbles, Coding(table=tuple(range(-120, 121, 16)), scale=grid(16, 1) + grid(64, 0.05))
+            )
+        if "v_proj" in name:
+            return Quantized((noise / 8).to(torch.float8_e4m3fn), Coding(scale=grid(128, 0.1)))
+        return Quantized(noise, Coding(scale=grid(32, 0.015)))
 
 
 def _layer(head_size: int, window: int = 0) -> LayerSpec:

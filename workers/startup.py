@@ -1,5 +1,6 @@
 """From settings and a checkpoint to an engine that is ready for requests."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -15,13 +16,15 @@ from sameseed.kernels.interface import Kernels
 from sameseed.kernels.operands import Watermark
 from sameseed.workers.check.suites import check_briefly
 from sameseed.workers.engine import Engine
-from sameseed.workers.kernel_choice import choose_kernels
+from sameseed.workers.kernel_choice import choose_kernels, faster_arithmetic
 from sameseed.workers.model.configs import spec_of
 from sameseed.workers.model.decoder import Decoder
 from sameseed.workers.model.loader import load_decoder
 from sameseed.workers.model.spec import by_field_number
 from sameseed.workers.model.weights import open_weights
 from sameseed.workers.running.sizing import choose_sizes
+
+logger = logging.getLogger(__name__)
 
 _WHOLE_HISTORY = 2**31 - 1
 
@@ -58,6 +61,8 @@ def load_engine(
     system_fingerprint = fingerprint_of(settings, checkpoint, decoder)
     check_expected(settings, system_fingerprint)
 
+    if advice := faster_arithmetic(settings, decoder):
+        logger.info(advice)
     progress("compiling and checking the kernels")
     check_briefly(decoder, vocabulary, watermark, context)
 

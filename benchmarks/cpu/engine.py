@@ -13,7 +13,7 @@ from benchmarks.rounds import Figures, Readings, alternate, medians, seconds
 from benchmarks.workloads import BANNED, WORKLOADS, Workload
 from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.messages import Request, Sampling
-from sameseed.core.settings import Settings
+from sameseed.core.settings.configuration import make_settings
 from sameseed.frontend.bias import normalize
 from sameseed.kernels.interface import KernelCalls, Kernels
 from sameseed.kernels.operands import Watermark
@@ -34,8 +34,8 @@ TASKS = {
 }
 
 
-def load(model: str) -> Engine:
-    engine = load_engine(Settings(model=model), open_checkpoint(model, weights=True))
+def load(model: str, **settings: object) -> Engine:
+    engine = load_engine(make_settings(model=model, **settings), open_checkpoint(model, weights=True))
     engine.runner.claim_memory()
     return engine
 

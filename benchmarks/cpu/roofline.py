@@ -95,7 +95,7 @@ def _matmuls(decoder: Decoder, rows: int) -> Case:
             decoder.kernels.matmul(inputs[matrix.inputs], matrix, outputs[matrix.outputs])
 
     weights = sum(matrix.inputs * matrix.outputs for matrix in matrices)
-    return Case(decoder.kernels.capture(step), 2 * rows * weights, weights * decoder.dtype.itemsize)
+    return Case(decoder.kernels.capture(step), 2 * rows * weights, sum(matrix.nbytes for matrix in matrices))
 
 
 def _each_layer(decoder: Decoder, pages: int, call: Callable[[Layer, KVCache], None]) -> KernelCalls:
@@ -122,7 +122,7 @@ def _attention(decoder: Decoder, sequences: int, queries: int, keys: int) -> Cas
         lambda layer, cache: decoder.kernels.attend(qkv, layer.mixer.attention, batch, cache, attended),
     )
     pairs, size = int((batch.positions + 1).sum()), len(spec.layers) * spec.head_size
-    return Case(step, 4 * pairs * spec.heads * size, 8 * sequences * keys * spec.kv_heads * size)
+    return Case(step, 4 * pairs * spec.heads * size, sequences * keys * decoder.cache_bytes_per_token)
 
 
 def _row_kernels(decoder: Decoder, rows: int) -> dict[str, Case]:

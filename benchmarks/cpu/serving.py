@@ -43,13 +43,18 @@ class Peer:
                 process.terminate()
 
 
-def measure_ours(model: str, workloads: list[str]) -> Figures:
+def measure_ours(model: str, workloads: list[str], **settings: object) -> Figures:
     start = time.perf_counter()
-    with redirect_stdout(None), serve(model) as server:  # `serve` prints the server's log
+    with redirect_stdout(None), serve(model, **settings) as server:  # `serve` prints the server's log
         ready = time.perf_counter() - start
+        memory = sum(process.memory_full_info().pss for process in server.processes()) / 1e6
         figures = _run(server.url, model, workloads)
         (replica,) = server.replicas("EngineReplica")
-        return figures | {"ready, s": ready} | _idle(server.processes(), replica)
+        return (
+            figures
+            | {"ready, s": ready, "memory when ready, MB": memory}
+            | _idle(server.processes(), replica)
+        )
 
 
 def _run(url: str, model: str, workloads: list[str], llama: bool = False) -> Figures:

@@ -88,7 +88,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_slots: Annotated[Positive | None, ENGINE, ANYWHERE] = None
     """Sequences that one engine runs at once (vLLM's `max_num_seqs`). The default depends on the device."""
     kv_cache_tokens: Annotated[Positive | None, ENGINE, ANYWHERE] = None
-    """Tokens in one engine's KV cache. The default depends on memory. A server allocates it at startup."""
+    """Tokens in one engine's KV cache, which a server takes at startup. By default it grows with use."""
     step_tokens: Annotated[Positive | None, ENGINE, ANYWHERE] = None
     """The most tokens in one step (vLLM's `max_num_batched_tokens`). The default depends on the device."""
     prefix_cache: Annotated[bool, ENGINE, ANYWHERE] = True

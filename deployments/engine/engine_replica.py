@@ -140,7 +140,7 @@ def _load(settings: Settings) -> Any:
 
     checkpoint = open_checkpoint(settings.model, settings.revision, weights=True)
     engine = load_engine(settings, checkpoint, progress.write)
-    engine.runner.claim_memory()
+    engine.runner.claim_memory(whole=settings.kv_cache_tokens is not None)
     build_tables(engine.vocabulary)
     return engine
 

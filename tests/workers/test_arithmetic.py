@@ -1,11 +1,12 @@
 """Pins the CPU kernels' bits to their name, so that a change cannot keep the old `system_fingerprint`."""
 
 import hashlib
+from itertools import product
 
 import msgspec
 import pytest
 
-from harness.pinned import HashedWeights
+from harness.pinned import HashedCodes, HashedWeights
 from sameseed.core.fingerprint import RULES_VERSION
 from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.kernels.cpu import NumbaKernels
@@ -17,7 +18,19 @@ from sameseed.workers.scheduling.sizes import Sizes
 from tests.support.engines import request
 
 # When the bits change on purpose, raise the version and add a line. Never edit one.
-DIGESTS = {("numba-1", 1): {"llama": "39cfd2bdd7496660", "gpt2": "4a482842d9528589"}}
+DIGESTS = {
+    ("numba-1", 1): {
+        "llama": "39cfd2bdd7496660",
+        "gpt2": "4a482842d9528589",
+        "quantized": "e06f55045f12411c",
+    },
+    ("numba-1 bfloat16", 1): {
+        "llama": "77748ff68f156cde",
+        "gpt2": "6a60d946c26a6099",
+        "quantized": "1e5be7de99987afe",
+    },
+    ("numba-1 int8", 1): {"quantized": "eaf8740a33946598"},
+}
 
 ROPE = Rope(tuple(0.5**pair for pair in range(12)))
 STYLES = {
@@ -31,12 +44,16 @@ STYLES = {
 }
 
 
-@pytest.mark.parametrize("style", STYLES)
-def test_the_bits_are_those_that_the_fingerprint_names(style):
+@pytest.mark.parametrize(
+    ("model", "rounding"), [*product([*STYLES, "quantized"], ["float32", "bfloat16"]), ("quantized", "int8")]
+)
+def test_the_bits_are_those_that_the_fingerprint_names(model, rounding):
+    style, weights = ("llama", HashedCodes()) if model == "quantized" else (model, HashedWeights())
+    kernels = NumbaKernels(2, rounding)
     shape = {"logits": 300, "width": 48, "mlp_width": 72, "heads": 2, "kv_heads": 2, "head_size": 24}
     spec = ModelSpec(style=style, norm_eps=1e-5, attention_scale=0.2, **shape, **STYLES[style])
     engine = Engine(
-        load_decoder(spec, HashedWeights(), NumbaKernels(threads=2), 400),
+        load_decoder(spec, weights, kernels, 400),
         Vocabulary([b"a"] * 300),
         Sizes(context=400, slots=2, pages=50, step_tokens=64),
         Watermark((1, 2), 2**31, 4, False, 100, False),
@@ -48,4 +65,4 @@ def test_the_bits_are_those_that_the_fingerprint_names(style):
     outputs = engine.complete(requests)
     assert [len(output.tokens) for output in outputs] == [40, 40]
     answers = msgspec.msgpack.encode([(output.tokens, output.logprobs) for output in outputs])
-    assert hashlib.sha256(answers).hexdigest()[:16] == DIGESTS[NumbaKernels.arithmetic, RULES_VERSION][style]
+    assert hashlib.sha256(answers).hexdigest()[:16] == DIGESTS[kernels.arithmetic, RULES_VERSION][model]

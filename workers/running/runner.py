@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from sameseed.kernels.interface import KernelCalls
-from sameseed.kernels.operands import TOP_LOGPROBS, Samples, Watermark
+from sameseed.kernels.operands import PAGE_TOKENS, TOP_LOGPROBS, Samples, Watermark
 from sameseed.workers.model.decoder import Decoder
 from sameseed.workers.running.inputs import ForwardInputs, SamplerInputs
 from sameseed.workers.running.slot_tables import new_tables, set_up_slot
 from sameseed.workers.running.transfers import Download
 from sameseed.workers.scheduling.sizes import Sizes
 from sameseed.workers.steps import ForwardPlan, Results, SamplerPlan
+
+_CLAIMED_BYTES = 256 << 20
 
 
 class Runner:
@@ -77,11 +79,12 @@ class Runner:
         self._samples.start()
         self._samples.wait()
 
-    def claim_memory(self) -> None:
-        """Write to the still unused KV cache, or early requests would wait for the system to map it."""
+    def claim_memory(self, whole: bool = False) -> None:
+        """Write to the first KV pages, or early requests would wait for the system to map them."""
+        pages = None if whole else _CLAIMED_BYTES // (self._decoder.cache_bytes_per_token * PAGE_TOKENS)
         for cache in self._caches:
-            cache.keys.zero_()
-            cache.values.zero_()
+            cache.keys[:pages].zero_()
+            cache.values[:pages].zero_()
 
     def _graph_size(self, size: int, limit: int) -> int | None:
         graphs = self._sizes.graphs
