@@ -67,6 +67,11 @@ def launches_early() -> bool:
     return not triton.knobs.runtime.interpret and cuda_capability_geq(9)
 
 
+@triton.constexpr_function
+def is_hopper() -> bool:
+    return not triton.knobs.runtime.interpret and cuda_capability_geq(9) and not cuda_capability_geq(10)
+
+
 @triton.jit
 def await_inputs() -> None:
     """Wait until the kernel before has finished, then let the next one get ready."""

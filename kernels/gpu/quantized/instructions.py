@@ -1,4 +1,4 @@
-"""Single instructions on 32-bit words, which the compiler would otherwise take apart by halves or bytes."""
+"""Single instructions. Most work on 32-bit words, which the compiler would take apart by halves or bytes."""
 
 import triton
 import triton.language as tl
@@ -9,6 +9,13 @@ FMA_FLOAT16 = tl.constexpr("fma.rn.f16x2 $0, $1, $2, $3;")
 FMA_BFLOAT16 = tl.constexpr("fma.rn.bf16x2 $0, $1, $2, $3;")
 TWICE_FLOAT16 = tl.constexpr("cvt.rn.f16x2.f32 $0, $1, $1;")
 TWICE_BFLOAT16 = tl.constexpr("cvt.rn.bf16x2.f32 $0, $1, $1;")
+AWAIT_MULTIPLIES = tl.constexpr("wgmma.wait_group.sync.aligned 0; // $0")  # Triton insists on a result
+
+
+@triton.jit
+def await_multiplies() -> None:
+    """Hopper's tensor cores work in the background, until this."""
+    tl.inline_asm_elementwise(AWAIT_MULTIPLIES, "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

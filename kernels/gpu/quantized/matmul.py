@@ -11,8 +11,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
-from sameseed.kernels.gpu.launch import ALL_REGISTERS, Card, await_inputs, kernel
+from sameseed.kernels.gpu.launch import ALL_REGISTERS, Card, await_inputs, is_hopper, kernel
 from sameseed.kernels.gpu.matmul import FEWEST_STAGES, Tile, own_corner, traits
+from sameseed.kernels.gpu.quantized.instructions import await_multiplies
 from sameseed.kernels.gpu.quantized.layout import K_TILE, arguments, coding_of
 from sameseed.kernels.gpu.quantized.unpack import cells_in_tile, weights_at
 from sameseed.kernels.operands import Matrix
@@ -126,6 +127,9 @@ def multiply_quantized(
         if takes_fours() and x.dtype.element_ty != tl.float32:
             weights, columns = in_fours(weights), in_fours(columns.T).T
         total = tl.dot(weights, columns, total, input_precision="ieee")
+        if is_hopper():
+            # Or they run on into the next round, whose unpacking overwrites the registers that they read.
+            await_multiplies()
 
     if bias is not None:
         total += tl.load(bias + output, output < outputs, 0)

@@ -1,7 +1,6 @@
 """What can be seen of the machine code without a GPU."""
 
 import re
-import subprocess
 import sys
 from dataclasses import replace
 
@@ -20,6 +19,7 @@ from sameseed.workers.check.trial import TrialShape
 from sameseed.workers.running.runner import Runner
 from sameseed.workers.scheduling.sizes import Sizes
 from tests.kernels.gpu.forms import FORMS, random_matrix
+from tests.kernels.gpu.machine_code import most_multiplies_in_flight, operands_overwritten, stack_bytes
 from tests.kernels.gpu.support import FourBitShapes, absent_card, qwen_without_weights
 
 CARD_OF_24_GB = 99 << 10
@@ -41,28 +41,18 @@ def compile_qwen(capability, shared_memory):
     return list(compiled.values())
 
 
-def dump(kernel, folder, what):
-    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-    command = [triton.knobs.nvidia.cuobjdump.path, f"--dump-{what}", folder / "kernel.cubin"]
-    return subprocess.check_output(command, text=True)
-
-
-def stack_bytes(kernel, folder):
-    """A register that does not fit is spilled to the stack."""
-    return int(re.search(r"STACK:(\d+)", dump(kernel, folder, "resource-usage"))[1])
-
-
-def multiplies_overlap(kernel, folder):
-    """Whether Hopper's main loop leaves some multiplies running while it loads the next."""
-    return bool(re.search(r"WARPGROUP.DEPBAR.LE gsb0, 0x[1-7]", dump(kernel, folder, "sass")))
-
-
 def unpacks_in_registers(kernel):
     """Whether the main loop fetches all ahead, and writes nothing to shared memory itself."""
     loop = re.search(r"scf\.for.*scf\.yield", kernel.asm["ttgir"], re.DOTALL)[0]
     ptx = kernel.asm["ptx"]
     multiplying = ptx[ptx.index("cp.async.wait_group") : max(map(ptx.rfind, TENSOR_CORES.values()))]
     return "tt.load" not in loop and not re.search(r"st\.shared|stmatrix", multiplying)
+
+
+def assert_multiplies_overlap_safely(kernel):
+    """8 multiplies are one round of the quantized matmul, or two of the dense one."""
+    assert most_multiplies_in_flight(kernel) >= (8 if kernel.name in MATMULS else 4), kernel.name
+    assert not operands_overwritten(kernel), kernel.name
 
 
 def declared_kernels():
@@ -76,7 +66,7 @@ if not triton.__version__.startswith("3.6."):  # which is refused on Blackwell
 
 
 @pytest.mark.parametrize(("capability", "shared_memory"), CARDS)
-def test_every_kernel_compiles_at_the_shapes_of_qwen3_8b(capability, shared_memory, tmp_path):
+def test_every_kernel_compiles_at_the_shapes_of_qwen3_8b(capability, shared_memory):
     compiled = compile_qwen(capability, shared_memory)
     assert {kernel.name for kernel in compiled} == declared_kernels()
     for kernel in compiled:
@@ -84,13 +74,13 @@ def test_every_kernel_compiles_at_the_shapes_of_qwen3_8b(capability, shared_memo
         assert not kernel.metadata.enable_fp_fusion, kernel.name
         if kernel.name == "draw_tile":
             assert "lg2.approx" not in kernel.asm["ptx"], "its error near 1 would spoil the noise's tail"
-        if kernel.name in MATMULS and capability == 90:
-            assert multiplies_overlap(kernel, tmp_path)
+        if kernel.name in (*MATMULS, "attend_parts") and capability == 90:
+            assert_multiplies_overlap_safely(kernel)
         if kernel.name == "multiply_quantized" and capability < 100:
             assert unpacks_in_registers(kernel)
         if kernel.name in (*MATMULS, "attend_parts"):
             # Blackwell sums outside the registers, and spills a few as it stores the largest tile.
-            assert stack_bytes(kernel, tmp_path) <= (256 if capability == 100 else 0), kernel.name
+            assert stack_bytes(kernel) <= (256 if capability == 100 else 0), kernel.name
             assert "cp.async.cg" in kernel.asm["ptx"], (
                 f"{kernel.name} does not fetch ahead, 16 bytes at a time"
             )
@@ -104,7 +94,7 @@ def test_every_kernel_compiles_at_the_shapes_of_qwen3_8b(capability, shared_memo
 
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("form", list(FORMS)[1:])  # Qwen has the first
-def test_each_quantized_form_compiles_at_ragged_sizes(form, capability, tmp_path):
+def test_each_quantized_form_compiles_at_ragged_sizes(form, capability):
     kernels = gpu.TritonKernels("meta", Card(f"sm_{capability}", 132, CARD_OF_24_GB))
     weight = kernels.pack(random_matrix(form, 21, 304), torch.empty(21, device="meta"))
     dtype = torch.float16 if capability == 80 else torch.bfloat16
@@ -113,9 +103,10 @@ def test_each_quantized_form_compiles_at_ragged_sizes(form, capability, tmp_path
         quantized_matmul.launch(x, weight, out, quantized_matmul.tiles_for(kernels.card, dtype, weight)[0])
     [kernel] = compiled.values()
     assert kernel.metadata.shared <= CARD_OF_24_GB
-    assert stack_bytes(kernel, tmp_path) == 0
+    assert stack_bytes(kernel) == 0
     assert unpacks_in_registers(kernel)
-    assert capability == 80 or multiplies_overlap(kernel, tmp_path)
+    if capability == 90:
+        assert_multiplies_overlap_safely(kernel)
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [(90, torch.float16), (80, torch.float32)])
