@@ -31,7 +31,7 @@ def fingerprint(
     context = checkpoint.context_length(settings.max_model_len)
     resolved = {
         "model": spec,
-        "revision": checkpoint.revision,
+        "revision": checkpoint.identity,
         "chat_template": _template(settings.chat_template),
         "device": device,
         "kernels": kernels,

@@ -3,15 +3,23 @@
 import codecs
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from sameseed.core.checkpoint import files
 from sameseed.core.checkpoint.families import FAMILIES
-from sameseed.core.checkpoint.fields import ArchitectureFields, ConfigFields, WeightIndex
+from sameseed.core.checkpoint.fields import (
+    ArchitectureFields,
+    ConfigFields,
+    DeclaredTokens,
+    TokenizerFields,
+    WeightIndex,
+)
 from sameseed.core.checkpoint.file_hashes import file_hash
 from sameseed.core.checkpoint.files import Json, checked, read_json
 from sameseed.core.checkpoint.generation import Generation, read_generation
@@ -36,6 +44,11 @@ class Checkpoint:
     generation: Generation = field(repr=False, compare=False)
 
     @property
+    def identity(self) -> str:
+        """It differs between any two models that can reply differently."""
+        return self.revision
+
+    @property
     def text_config(self) -> Json:
         """The language model's part of the config, which multimodal checkpoints nest."""
         return self.config | (self.config.get("text_config") or {})
@@ -45,6 +58,7 @@ class Checkpoint:
         for name in names:
             if not (self.folder / name).is_file():
                 _refuse_an_adapter(self.name, self.folder)
+                _refuse_a_choice_of_gguf(self.name, self.folder.glob("*.gguf"))
                 if name == files.WEIGHTS:
                     raise SetupError(
                         f"model {self.name!r} lacks {name}, or a weight_map in {files.WEIGHT_INDEX}: "
@@ -65,6 +79,24 @@ class Checkpoint:
 
     def load_tokenizer(self) -> Any:
         return self._pretrained.tokenizer
+
+    def tokenizer_fields(self) -> TokenizerFields:
+        path = self.folder / files.TOKENIZER
+        return (
+            checked(read_json(path), TokenizerFields, path) if path.is_file() else self._converted_tokenizer()
+        )
+
+    def declared_tokens(self) -> DeclaredTokens:
+        declared: Json = {}
+        for path in (self.folder / files.SPECIAL_TOKENS, self.folder / files.TOKENIZER_CONFIG):
+            declared |= read_json(path)
+            tokens = checked(declared, DeclaredTokens, path)
+        return tokens
+
+    def template_origin(self, name: str) -> str:
+        """The file, and the field if there is one, that holds the chat template `name`."""
+        file = files.CHAT_TEMPLATE if name == "default" else f"additional_chat_templates/{name}.jinja"
+        return file if (self.folder / file).exists() else f"{files.TOKENIZER_CONFIG}: chat_template"
 
     def corrections(self, context: int) -> Json:
         """What shapes replies here but did not in the first release. It is empty for most models."""
@@ -90,14 +122,16 @@ class Checkpoint:
         if files.WEIGHTS not in _weight_names(self.folder) and (self.folder / files.WEIGHTS).exists():
             yield f"{self.folder / files.WEIGHTS} is not read, since {files.WEIGHT_INDEX} names other files."
 
+    def _converted_tokenizer(self) -> TokenizerFields:
+        return msgspec.json.decode(self.load_tokenizer().backend_tokenizer.to_str(), type=TokenizerFields)
+
     @cached_property
     def _pretrained(self) -> PretrainedTokenizer:
         return load_pretrained(self.folder, self.config.get("model_type") or "")
 
 
-def open_checkpoint(model: str, revision: str | None = None, *, weights: bool = False) -> Checkpoint:
-    """Find `model`, downloading its config and tokenizer if needed, and with `weights` its weights too."""
-    # Unlike pathlib, os.path does not raise on an unknown user or on a name that is too long.
+def open_folder(model: str, revision: str | None, weights: bool) -> Checkpoint:
+    """A model as transformers saves it, on disk or on the hub."""
     path = os.path.expanduser(model)  # noqa: PTH111
     is_folder = os.path.isdir(path)  # noqa: PTH112
     if is_folder:
@@ -106,13 +140,16 @@ def open_checkpoint(model: str, revision: str | None = None, *, weights: bool = 
         if revision not in (None, found):
             raise SetupError(f"revision {revision!r} is not that of the files in {model!r}, which is {found}")
     elif model.startswith(("/", ".", "~")):
-        raise SetupError(f"model {model!r} is not a folder")
+        raise SetupError(f"model {model!r} is not a folder or a file")
+    elif model.endswith(".gguf"):
+        raise SetupError(f"model {model!r} is not a file. One on the hub is named as org/repo:FILE.gguf")
     else:
         folder = _download(model, revision, weights)
         found = folder.name
     config = read_json(folder / files.CONFIG)
     if not config:
         _refuse_an_adapter(model, folder)
+        _refuse_a_choice_of_gguf(model, folder.glob("*.gguf"))
         raise SetupError(f"model {model!r} has no config.json")
     checked(config, ConfigFields, folder / files.CONFIG)
     if config.get("model_type") in FAMILIES:
@@ -124,12 +161,15 @@ def open_checkpoint(model: str, revision: str | None = None, *, weights: bool = 
 
 
 def _download(model: str, revision: str | None, weights: bool) -> Path:
-    from sameseed.core.checkpoint.hub import fetch  # slow to import
+    from sameseed.core.checkpoint.hub import fetch, file_sizes  # slow to import
 
     def can_start(folder: Path) -> bool:
         return (folder / files.CONFIG).is_file() and files.has_tokenizer(folder)
 
     folder = fetch(model, revision, files.SMALL_FILES, can_start)
+    listed = file_sizes(model, folder)
+    if not any(name.endswith(".safetensors") for name in listed):
+        _refuse_a_choice_of_gguf(model, [f"{model}:{name}" for name in listed if name.endswith(".gguf")])
     if not files.has_tokenizer(folder):
         fetch(model, folder.name, files.OLDER_TOKENIZER, can_start)
     if weights and (missing := [name for name in _weight_names(folder) if not (folder / name).is_file()]):
@@ -144,6 +184,11 @@ def _refuse_an_adapter(model: str, folder: Path) -> None:
             f"{model!r} is a PEFT adapter, not a whole model ({files.ADAPTER_CONFIG} gives its base as "
             f"{base!r}): {_HOW_TO_MERGE}"
         )
+
+
+def _refuse_a_choice_of_gguf(model: str, choices: Iterable[Path | str]) -> None:
+    if names := sorted(map(str, choices)):
+        raise SetupError(f"model {model!r} holds GGUF files. Name one, such as {names[0]}")
 
 
 def _weight_names(folder: Path) -> list[str]:

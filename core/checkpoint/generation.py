@@ -106,6 +106,10 @@ def read_generation(folder: Path, config: Json) -> Generation:
         path = folder / CONFIG
         given = (config.get("text_config") or {}) | config
         given = {name: value for name, value in given.items() if value != _WRITTEN_BY_DEFAULT.get(name)}
+    return generation_of(given, path)
+
+
+def generation_of(given: Json, path: Path) -> Generation:
     given = {name: _whole_as_int(value) for name, value in given.items() if value is not None}
     fields = checked(given, _Fields, path)
     if fields.max_length == _WRITTEN_BY_DEFAULT["max_length"]:

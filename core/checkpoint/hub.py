@@ -6,15 +6,27 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from http import HTTPStatus
 from pathlib import Path
+from typing import TypeVar
 
 import httpx2
-from huggingface_hub import HfApi, errors, get_cached_repo_tree, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    errors,
+    get_cached_repo_tree,
+    get_session,
+    hf_hub_url,
+    hf_raise_for_status,
+    snapshot_download,
+)
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from sameseed.core.checkpoint.files import ADAPTER_CONFIG, one_line
 from sameseed.core.errors import SetupError
 
 logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 # Seconds to wait for the hub's first answer, with and without a cached copy to fall back on.
 TIMEOUT_IF_CACHED, TIMEOUT = 5.0, 30.0
@@ -28,10 +40,39 @@ def fetch(model: str, revision: str | None, files: Sequence[str], suffices: Call
     The cache usually keeps the hub's list of a commit's files, which tells whether it is complete. Without
     that list, it is used only if the hub fails and `suffices` accepts it.
     """
+    return _patiently(model, revision, lambda: _fetch_once(model, revision, list(files), suffices))
+
+
+def file_sizes(model: str, folder: Path) -> dict[str, int]:
+    """The files of the commit that `fetch` gave. Without the hub's list, only the cached ones."""
+    try:
+        return {file.path: file.size for file in get_cached_repo_tree(model, revision=folder.name)}
+    except errors.CachedRepoTreeNotFoundError:
+        paths = filter(Path.is_file, folder.rglob("*"))
+        return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+
+
+def peek(model: str, commit: str, file: str, read: Callable[[Iterator[bytes]], Result]) -> Result:
+    """Download only as much of a file as `read` takes, and keep none of it."""
+
+    def attempt() -> Result:
+        url, headers = hf_hub_url(model, file, revision=commit), build_hf_headers()
+        with get_session().stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT
+        ) as reply:
+            hf_raise_for_status(reply)
+            return read(reply.iter_bytes())
+
+    return _patiently(model, commit, attempt)
+
+
+def _patiently(model: str, revision: str | None, attempt: Callable[[], Result]) -> Result:
     deadline, pause = time.monotonic() + PATIENCE, FIRST_PAUSE
     while True:
         try:
-            return _fetch_once(model, revision, list(files), suffices)
+            return attempt()
+        except SetupError:
+            raise
         except Exception as error:  # the hub's errors have no common base
             if not _may_pass(error) or time.monotonic() + pause > deadline:
                 raise SetupError(f"model {model!r} {_explanation(error, revision)}") from error
@@ -54,7 +95,9 @@ def _fetch_once(model: str, revision: str | None, files: list[str], suffices: Ca
             return complete
         with _no_progress_bars():
             # The adapter's config is only reported, so a cache that lacks it still counts as complete.
-            return Path(snapshot_download(model, revision=revision, allow_patterns=[*files, ADAPTER_CONFIG]))
+            # If no file is asked for, any small one gives the commit its folder.
+            patterns = [*(files or [".gitattributes"]), ADAPTER_CONFIG]
+            return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
     except Exception as error:
         if fallback is None or isinstance(error, errors.RevisionNotFoundError):
             raise

@@ -47,7 +47,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """
 
     model: Annotated[Text, MODEL, SHAPES_REQUESTS | CHECK] = DEFAULT_MODEL
-    """A name on the Hugging Face hub, or a folder."""
+    """A folder, a GGUF file, or a name on the Hugging Face hub: `org/repo`, or `org/repo:Q4_K_M` for GGUF."""
     revision: Annotated[Text | None, MODEL, SHAPES_REQUESTS | CHECK] = None
     """The hub's branch, tag or commit. It is resolved to a commit once, at startup."""
     served_model_name: Annotated[tuple[Text, ...], MODEL, ON_RAY] = ()

@@ -4,19 +4,11 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from pathlib import Path
 
 import msgspec
 
 from sameseed.core.checkpoint import Checkpoint, files
-from sameseed.core.checkpoint.fields import (
-    AddedToken,
-    DeclaredTokens,
-    TokenizerFields,
-    TokenizerModel,
-    TokenizerStep,
-)
-from sameseed.core.checkpoint.files import checked, read_json
+from sameseed.core.checkpoint.fields import AddedToken, TokenizerFields, TokenizerModel, TokenizerStep
 from sameseed.core.checkpoint.generation import listed
 from sameseed.core.errors import SetupError
 
@@ -40,7 +32,7 @@ class Vocabulary:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Vocabulary":
-        tokenizer, declared = _read_tokenizer(checkpoint), _read_declared(checkpoint.folder)
+        tokenizer, declared = checkpoint.tokenizer_fields(), checkpoint.declared_tokens()
         added: dict[int, AddedToken] = {token.id: token for token in tokenizer.added_tokens or ()}
         added |= declared.added_tokens_decoder or {}
         ids = _model_ids(tokenizer.model) | {token.content: id_ for id_, token in added.items()}
@@ -88,22 +80,6 @@ class Vocabulary:
     def _by_piece(self) -> dict[bytes, int]:
         # On a duplicate the higher id wins, which prefers an ordinary token to its byte fallback.
         return {piece: token for token, piece in enumerate(self.pieces)}
-
-
-def _read_tokenizer(checkpoint: Checkpoint) -> TokenizerFields:
-    path = checkpoint.folder / files.TOKENIZER
-    if path.is_file():
-        return checked(read_json(path), TokenizerFields, path)
-    converted = checkpoint.load_tokenizer().backend_tokenizer  # from the older tokenizer files
-    return msgspec.json.decode(converted.to_str(), type=TokenizerFields)
-
-
-def _read_declared(folder: Path) -> DeclaredTokens:
-    declared: files.Json = {}
-    for path in (folder / files.SPECIAL_TOKENS, folder / files.TOKENIZER_CONFIG):
-        declared |= read_json(path)
-        tokens = checked(declared, DeclaredTokens, path)
-    return tokens
 
 
 def _model_ids(model: TokenizerModel) -> dict[str, int]:

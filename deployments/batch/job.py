@@ -52,7 +52,7 @@ def run_batch(
             raise SetupError("it is the input")
     with open_source(read_from, settings.max_body_bytes) as source:
         checkpoint = check_model(settings, weights=False)
-        origin = Origin(source.sha256, settings.model, checkpoint.revision)
+        origin = Origin(source.sha256, settings.model, checkpoint.identity)
         with open_output(write_to, source.count, origin) as output:
             tally, lines = Tally(output), source.lines(output.ledger.is_missing)
             for line in lines:  # no cluster is started unless some line needs it

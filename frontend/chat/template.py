@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 import msgspec
 
-from sameseed.core.checkpoint.files import CHAT_TEMPLATE, TOKENIZER_CONFIG
+from sameseed.core.checkpoint import Checkpoint
 from sameseed.core.errors import RequestError, SetupError
 from sameseed.core.settings import Settings
 from sameseed.frontend.body.wire import Json, check_inner_json, excerpt
@@ -24,7 +24,7 @@ _SAMPLE = "4711"  # a message that no change of case or escaping alters
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, settings: Settings, folder: Path) -> None:
+    def __init__(self, tokenizer: Any, settings: Settings, checkpoint: Checkpoint) -> None:
         self._tokenizer = tokenizer
         own = _read_setting(settings.chat_template) if settings.chat_template else tokenizer.chat_template
         named = own if isinstance(own, dict) else {"default": own}
@@ -36,7 +36,7 @@ class ChatTemplate:
         self._reserved = {*parameters, "self", "messages", "conversations"}
         self._damage: str | None = None
         if not settings.chat_template:
-            self._check_models_own(named, folder)
+            self._check_models_own(named, checkpoint)
         elif fault := self._fault(self.source or "", must_show_messages=False):
             raise SetupError(f"chat_template, {fault}")
 
@@ -104,15 +104,15 @@ class ChatTemplate:
             messages[0]["content"] = f"These functions can be called:\n{listing}\n\n{messages[0]['content']}"
         return messages
 
-    def _check_models_own(self, named: dict[str, str | None], folder: Path) -> None:
+    def _check_models_own(self, named: dict[str, str | None], checkpoint: Checkpoint) -> None:
         """A damaged template only stops chats, since prompts do not need it."""
         for name in ("default", "tool_use"):
             source = named.get(name)
             if source is not None and (fault := self._fault(source, must_show_messages=name == "default")):
-                file = CHAT_TEMPLATE if name == "default" else f"additional_chat_templates/{name}.jinja"
-                where = file if (folder / file).exists() else f"{TOKENIZER_CONFIG}: chat_template"
-                self._damage = f"{where}, {fault}"
-                logger.warning("Chats are refused until chat_template is set: %s/%s", folder, self._damage)
+                self._damage = f"{checkpoint.template_origin(name)}, {fault}"
+                logger.warning(
+                    "Chats are refused until chat_template is set: %s/%s", checkpoint.folder, self._damage
+                )
 
     def _fault(self, source: str, *, must_show_messages: bool) -> str | None:
         if not source.strip():

@@ -38,7 +38,7 @@ class ServedModel:
         self.max_text_bytes = max(settings.max_text_bytes, _BYTES_FOR_A_TOKEN * self.context_length)
         self.vocabulary = Vocabulary.of(checkpoint)
         self.tokenizer = Tokenizer(checkpoint.load_tokenizer(), checkpoint.config, self.vocabulary.size)
-        self.template = ChatTemplate(self.tokenizer.pretrained, settings, checkpoint.folder)
+        self.template = ChatTemplate(self.tokenizer.pretrained, settings, checkpoint)
         self.markers = find_markers(self.template.source, self.vocabulary, settings)
         self.request_defaults = RequestDefaults(settings)
         self.generation = checkpoint.generation

@@ -6,14 +6,18 @@ import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
+import numpy as np
 import pytest
 from huggingface_hub import constants
 
+from harness.gguf_files import Types, write_gguf
 from sameseed.core.checkpoint import hub as client
 from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.errors import SetupError
+from sameseed.core.fingerprint import fingerprint
+from sameseed.core.settings import Settings
 from sameseed.core.tokens.vocabulary import Vocabulary
 
 MODEL, FIRST, SECOND = "someone/tiny", "a" * 40, "b" * 40
@@ -29,7 +33,7 @@ class Handler(BaseHTTPRequestHandler):
             hub.closing.wait(30)
             return
         if "/resolve/" in path:
-            body = hub.files[path.rpartition("/")[2]]
+            body = hub.files[unquote(path.partition("/resolve/")[2].partition("/")[2])]
         elif "/tree/" in path:
             listing = [
                 {"type": "file", "path": name, "size": len(data), "oid": "0"}
@@ -174,3 +178,74 @@ def test_an_adapter_on_the_hub_is_named_as_one(hub):
     hub.files = {"adapter_config.json": b'{"base_model_name_or_path": "someone/base"}'}
     with pytest.raises(SetupError, match=r"PEFT adapter.*someone/base"):
         open_checkpoint(MODEL)
+
+
+@pytest.fixture
+def gguf_hub(hub, tiny_model, tmp_path):
+    source, files = shutil.copytree(tiny_model, tmp_path / "source"), tmp_path / "files"
+    (files / "F32").mkdir(parents=True)
+    write_gguf(source, files / "F32/tiny-F32.gguf", split_max_tensors=12)
+    for name in ("tiny.bf16", "tiny-F16", "mmproj-F16", "tiny-Q4_K_M", "tiny-Q4_K_M-[imat]"):
+        write_gguf(source, files / f"{name}.gguf")
+    unsupported = {"blk.0.ffn_up.weight": (np.zeros((1, 66), np.uint8), Types.IQ2_XXS)}
+    write_gguf(source, files / "tiny-UD-Q2_K_XL.gguf", tensors=unsupported)
+    hub.files = {path.relative_to(files).as_posix(): path.read_bytes() for path in files.rglob("*.gguf")}
+    hub.files[".gitattributes"] = b"*.gguf filter=lfs"
+    hub.downloaded = lambda: sorted(path.name for path in hub.cache.rglob("*.gguf"))
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("tag", "names"),
+    [
+        ("f16", ["tiny-F16.gguf"]),
+        ("BF16", ["tiny.bf16.gguf"]),
+        ("F32", ["tiny-F32-00001-of-00002.gguf", "tiny-F32-00002-of-00002.gguf"]),
+        ("tiny-Q4_K_M-[imat].gguf", ["tiny-Q4_K_M-[imat].gguf"]),
+    ],
+)
+def test_a_tag_selects_a_gguf_file_which_is_downloaded_only_for_its_weights(
+    gguf_hub, monkeypatch, tag, names
+):
+    model = f"{MODEL}:{tag}"
+    checkpoint = open_checkpoint(model)
+    assert Vocabulary.of(checkpoint).decode(checkpoint.load_tokenizer().encode("The cat")) == "The cat"
+    assert gguf_hub.downloaded() == []
+    files = open_checkpoint(model, checkpoint.revision, weights=True).weight_files()
+    assert [path.name for path in files if path.is_file()] == gguf_hub.downloaded() == names
+    gguf_hub.asked.clear()
+    assert open_checkpoint(model, FIRST, weights=True) == checkpoint
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(model, weights=True) == checkpoint
+    forget_the_listing(gguf_hub, monkeypatch)
+    assert open_checkpoint(model, weights=True) == checkpoint
+    assert gguf_hub.asked == []
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [
+        (":Q2_K_XL", "blk.0.ffn_up.weight' has the type IQ2_XXS"),
+        (":Q8_0", r"no GGUF file for 'Q8_0'. It has: F32/tiny-F32-00001-of-00002.gguf, tiny-F16.gguf"),
+        (":Q4_K_M", r"several files .* tiny-Q4_K_M-\[imat\].gguf, tiny-Q4_K_M.gguf"),
+        ("", f"holds GGUF files. Name one, such as {MODEL}:F32/tiny"),
+        ("/tiny-F16.gguf", "org/repo:FILE.gguf"),
+    ],
+)
+def test_a_gguf_model_is_refused_before_the_download(gguf_hub, ending, message):
+    with pytest.raises(SetupError, match=message):
+        open_checkpoint(MODEL + ending, weights=True)
+    assert gguf_hub.downloaded() == []
+
+
+def test_a_gguf_header_is_waited_for(gguf_hub):
+    gguf_hub.status = lambda path: 503 if path.endswith(".gguf") and gguf_hub.now < 60 else 200
+    assert open_checkpoint(f"{MODEL}:F16").config["hidden_size"] == 48
+
+
+def test_the_gguf_files_of_one_commit_have_their_own_fingerprints(gguf_hub):
+    def of(tag):
+        loaded = {"device": "cpu", "kernels": "", "dtype": "", "spec": None}
+        return fingerprint(Settings(model=f"{MODEL}:{tag}"), open_checkpoint(f"{MODEL}:{tag}"), **loaded)
+
+    assert of("F16") == of("tiny-F16.gguf") != of("BF16")

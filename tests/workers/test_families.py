@@ -2,19 +2,19 @@
 
 import json
 import math
-import random
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from harness.checkpoints import GPT2, SMOL, tiny_checkpoint
 from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.errors import SetupError
 from sameseed.workers.model.configs import spec_of
-from tests.support.engines import load, record_logits, request, resized
+from tests.support.engines import load, request, resized
+from tests.support.reference import assert_logits_match, reference
 
 
 def rope(kind, **parameters):
@@ -48,24 +48,6 @@ MODELS = {
     "gemma3": ("gemma3_text", GEMMA | {"rope_parameters": GEMMA3_ROPES}),
     "gpt2": ("gpt2", {}),
 }
-
-
-def reference(model):
-    return AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager"
-    ).eval()
-
-
-def assert_logits_match(folder):
-    engine = load(folder, step_tokens=100, kv_cache_tokens=512, max_model_len=512)
-    logits = record_logits(engine)
-    prompt = random.Random(0).choices(range(engine.vocabulary.size), k=290)
-    (output,) = engine.complete([request(prompt, max_tokens=10, prompt_logprobs=0)])
-    with torch.no_grad():
-        expected = reference(folder)(torch.tensor([prompt + output.tokens[:-1]])).logits[0]
-    torch.testing.assert_close(torch.stack(list(logits["a"].values())), expected, atol=2e-4, rtol=1e-4)
-    logprobs = expected.log_softmax(-1)[range(299), prompt[1:] + output.tokens][:289]
-    assert [entry.value for entry in output.prompt_logprobs] == pytest.approx(logprobs.tolist(), abs=3e-4)
 
 
 @pytest.mark.parametrize(("family", "config"), MODELS.values(), ids=MODELS)

@@ -1,5 +1,6 @@
 """From a checkpoint's config to its spec. transformers knows each family's defaults and RoPE frequencies."""
 
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,12 @@ import torch
 
 from sameseed.core.checkpoint import Checkpoint
 from sameseed.core.checkpoint.families import check_supported
-from sameseed.core.checkpoint.files import CONFIG
+from sameseed.core.checkpoint.files import CONFIG, one_line
+from sameseed.core.checkpoint.gguf.checkpoint import GgufCheckpoint
 from sameseed.core.checkpoint.staging import load_staged
 from sameseed.core.errors import SetupError
 from sameseed.kernels.operands import MAX_HEAD_SIZE, Activation
+from sameseed.workers.model.formats.gguf_weights import GgufWeights
 from sameseed.workers.model.spec import LayerSpec, ModelSpec, Rope
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -26,13 +29,29 @@ _FIXED_ROPES = ("llama3", "linear", "yarn")  # the others change with the length
 
 def spec_of(checkpoint: Checkpoint) -> ModelSpec:
     check_supported(checkpoint.config)
+    if isinstance(checkpoint, GgufCheckpoint):
+        return _gguf_spec(checkpoint)
     return load_staged(checkpoint.folder, (CONFIG,), _read_spec, CONFIG)
+
+
+def _gguf_spec(checkpoint: GgufCheckpoint) -> ModelSpec:
+    from transformers import AutoConfig
+
+    try:
+        spec = _checked_spec(AutoConfig.for_model(**deepcopy(checkpoint.config)))
+    except Exception as error:  # transformers' checks raise errors of many kinds
+        problem = one_line(error).removeprefix(f"{CONFIG}: ")
+        raise SetupError(f"{checkpoint.path}, read as a {CONFIG}: {problem}") from error
+    return GgufWeights(checkpoint).completed(spec)
 
 
 def _read_spec(folder: Path) -> ModelSpec:
     from transformers import AutoConfig
 
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    return _checked_spec(AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config())
+
+
+def _checked_spec(config: Any) -> ModelSpec:
     check_supported({"model_type": config.model_type})
     if getattr(config, "is_causal", True) is False:
         raise _refusal("is_causal", "a model that attends to later tokens cannot generate")

@@ -14,8 +14,10 @@ from torch import Tensor
 
 from sameseed.core.checkpoint import Checkpoint
 from sameseed.core.checkpoint.files import CONFIG, WEIGHT_INDEX, WEIGHTS, unreadable
+from sameseed.core.checkpoint.gguf.checkpoint import GgufCheckpoint
 from sameseed.core.errors import SetupError
 from sameseed.kernels.quantized import Weight
+from sameseed.workers.model.formats.gguf_weights import GgufWeights
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _PREFIX = re.compile(r"^(model\.|transformer\.|language_model\.)+")
@@ -89,7 +91,9 @@ class WeightFiles:
             raise _mismatch(name, f"the config has no place for {len(self._left)} weights, such as {name}")
 
 
-def open_weights(checkpoint: Checkpoint) -> WeightFiles:
+def open_weights(checkpoint: Checkpoint) -> WeightFiles | GgufWeights:
+    if isinstance(checkpoint, GgufCheckpoint):
+        return GgufWeights(checkpoint)
     return WeightFiles(checkpoint.weight_files())
 
 
