@@ -5,6 +5,7 @@ from typing import Any
 
 from sameseed.core.checkpoint import Checkpoint, open_checkpoint
 from sameseed.core.checkpoint.families import check_supported
+from sameseed.core.checkpoint.quantization import ALREADY_QUANTIZED
 from sameseed.core.errors import SetupError
 from sameseed.core.settings import Scope, Settings
 from sameseed.core.settings.configuration import check_values, make_settings, read_environment, refuse_outside
@@ -43,6 +44,8 @@ def check_model(settings: Settings, *, weights: bool) -> Checkpoint:
     RequestDefaults(settings)
     checkpoint = open_checkpoint(settings.model, settings.revision)
     check_supported(checkpoint.config)
+    if checkpoint.is_quantized() and settings.quantize:
+        raise SetupError(ALREADY_QUANTIZED)
     checkpoint.context_length(settings.max_model_len)
     if weights:
         read_keys(settings)  # replicas on this machine will read the same file

@@ -20,8 +20,9 @@ from sameseed.workers.kernel_choice import choose_kernels, faster_arithmetic
 from sameseed.workers.model.configs import spec_of
 from sameseed.workers.model.decoder import Decoder
 from sameseed.workers.model.loader import load_decoder
+from sameseed.workers.model.quantizing import BITS, QuantizingWeights
 from sameseed.workers.model.spec import by_field_number
-from sameseed.workers.model.weights import open_weights
+from sameseed.workers.model.formats import open_weights
 from sameseed.workers.running.sizing import choose_sizes
 
 logger = logging.getLogger(__name__)
@@ -102,7 +103,8 @@ def watermark_of(settings: Settings) -> Watermark | None:
 def load_model(
     settings: Settings, checkpoint: Checkpoint, context: int, kernels: Kernels | None = None
 ) -> Decoder:
-    spec, weights = spec_of(checkpoint), open_weights(checkpoint)
+    spec, stored = spec_of(checkpoint), open_weights(checkpoint)
+    weights = QuantizingWeights(stored, BITS[settings.quantize]) if settings.quantize else stored
     kernels = kernels or choose_kernels(settings, weights.integer_coded)
     if 0 < spec.learned_positions < context:
         raise SetupError(f"the model has {spec.learned_positions} positions: set max_model_len to no more")
@@ -116,5 +118,5 @@ def load_model(
         decoder = load_decoder(spec, weights, kernels, context, dtype)
     except torch.OutOfMemoryError as error:
         raise SetupError(f"the weights of {checkpoint.name!r} do not fit in the GPU's memory") from error
-    weights.check_all_taken()
+    stored.check_all_taken()
     return decoder

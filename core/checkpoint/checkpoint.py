@@ -24,6 +24,7 @@ from sameseed.core.checkpoint.file_hashes import file_hash
 from sameseed.core.checkpoint.files import Json, checked, read_json
 from sameseed.core.checkpoint.generation import Generation, read_generation
 from sameseed.core.checkpoint.pretrained_tokenizer import PretrainedTokenizer, load_pretrained
+from sameseed.core.checkpoint.quantization import Scheme, read_schemes
 from sameseed.core.errors import SetupError
 
 # With the weights, these make a folder's revision. Batch outputs store it, so the list must not change.
@@ -52,6 +53,13 @@ class Checkpoint:
     def text_config(self) -> Json:
         """The language model's part of the config, which multimodal checkpoints nest."""
         return self.config | (self.config.get("text_config") or {})
+
+    def schemes(self) -> tuple[Scheme, ...]:
+        """How its safetensors are quantized. An unsupported method is refused."""
+        return read_schemes(self.config, self.folder)
+
+    def is_quantized(self) -> bool:
+        return bool(self.schemes())
 
     def weight_files(self) -> list[Path]:
         names = _weight_names(self.folder)
@@ -144,7 +152,7 @@ def open_folder(model: str, revision: str | None, weights: bool) -> Checkpoint:
     elif model.endswith(".gguf"):
         raise SetupError(f"model {model!r} is not a file. One on the hub is named as org/repo:FILE.gguf")
     else:
-        folder = _download(model, revision, weights)
+        folder = _download(model, revision)
         found = folder.name
     config = read_json(folder / files.CONFIG)
     if not config:
@@ -156,25 +164,33 @@ def open_folder(model: str, revision: str | None, weights: bool) -> Checkpoint:
         checked(config, ArchitectureFields, folder / files.CONFIG)
     checkpoint = Checkpoint(model, folder, found, config, read_generation(folder, config))
     if weights:
+        checkpoint.schemes()  # before a long download
+        if not is_folder:
+            _download_weights(model, folder)
         checkpoint.weight_files()
     return checkpoint
 
 
-def _download(model: str, revision: str | None, weights: bool) -> Path:
+def _download(model: str, revision: str | None) -> Path:
     from sameseed.core.checkpoint.hub import fetch, file_sizes  # slow to import
 
     def can_start(folder: Path) -> bool:
         return (folder / files.CONFIG).is_file() and files.has_tokenizer(folder)
 
-    folder = fetch(model, revision, files.SMALL_FILES, can_start)
+    folder = fetch(model, revision, (*files.SMALL_FILES, files.MODELOPT_CONFIG), can_start)
     listed = file_sizes(model, folder)
     if not any(name.endswith(".safetensors") for name in listed):
         _refuse_a_choice_of_gguf(model, [f"{model}:{name}" for name in listed if name.endswith(".gguf")])
     if not files.has_tokenizer(folder):
         fetch(model, folder.name, files.OLDER_TOKENIZER, can_start)
-    if weights and (missing := [name for name in _weight_names(folder) if not (folder / name).is_file()]):
-        fetch(model, folder.name, missing, lambda _: False)
     return folder
+
+
+def _download_weights(model: str, folder: Path) -> None:
+    from sameseed.core.checkpoint.hub import fetch
+
+    if missing := [name for name in _weight_names(folder) if not (folder / name).is_file()]:
+        fetch(model, folder.name, missing, lambda _: False)
 
 
 def _refuse_an_adapter(model: str, folder: Path) -> None:

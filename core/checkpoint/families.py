@@ -13,8 +13,3 @@ def check_supported(config: dict[str, Any]) -> None:
     if family not in FAMILIES:
         known = ", ".join(FAMILIES)
         raise SetupError(f"{CONFIG}: model_type: the family {family!r} is not supported; these are: {known}")
-    if config.get("quantization_config"):
-        raise SetupError(
-            f"{CONFIG}: quantization_config: quantized models are not supported; "
-            "use bfloat16, float16 or float32 weights"
-        )

@@ -79,6 +79,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The kernel set. `auto` is Numba on a CPU and Triton on a GPU."""
     dtype: Annotated[Dtype, ENGINE, ANYWHERE | CHECK | FINGERPRINT] = "auto"
     """The type in which weights are held. `auto` follows the checkpoint."""
+    quantize: Annotated[Literal["int8", "int4"] | None, ENGINE, ANYWHERE | CHECK | FINGERPRINT] = None
+    """Round an unquantized model's weights to 8 or 4 bits as they are loaded."""
     activations: Annotated[Activations, ENGINE, ANYWHERE | CHECK | FINGERPRINT] = "auto"
     """What a CPU rounds a matmul's inputs to. `auto` is `int8` for integer-coded weights, else `float32`."""
     threads: Annotated[Positive | None, ENGINE, ANYWHERE | CHECK] = None

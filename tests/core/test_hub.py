@@ -180,6 +180,16 @@ def test_an_adapter_on_the_hub_is_named_as_one(hub):
         open_checkpoint(MODEL)
 
 
+@pytest.mark.parametrize("file", ["config.json", "hf_quant_config.json"])
+def test_an_unsupported_quantization_is_refused_before_the_weights_are_downloaded(hub, file):
+    method = {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}
+    content = json.loads(hub.files[file]) | {"quantization_config": method} if file in hub.files else method
+    hub.files[file] = json.dumps(content).encode()
+    with pytest.raises(SetupError, match=f"{file}: .*'W4A8_AWQ' is not supported"):
+        open_checkpoint(MODEL, weights=True)
+    assert not any(path.endswith(".safetensors") for path in hub.asked)
+
+
 @pytest.fixture
 def gguf_hub(hub, tiny_model, tmp_path):
     source, files = shutil.copytree(tiny_model, tmp_path / "source"), tmp_path / "files"

@@ -160,7 +160,7 @@ def test_a_truncated_file_is_named(tmp_path):
     ("change", "message"),
     [
         ({"model_type": "mamba"}, "family 'mamba' is not supported"),
-        ({"quantization_config": {"bits": 4}}, "quantized"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' is not supported"),
         ({"hidden_act": "relu"}, "activation 'relu'"),
         ({"head_dim": 512}, "head size is 512"),
         ({"num_key_value_heads": 3}, "4 query heads cannot share 3"),

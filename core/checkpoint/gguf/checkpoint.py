@@ -12,6 +12,7 @@ from sameseed.core.checkpoint.fields import DeclaredTokens, TokenizerFields
 from sameseed.core.checkpoint.files import Json, checked, one_line
 from sameseed.core.checkpoint.generation import Generation, generation_of
 from sameseed.core.checkpoint.gguf.architectures import architecture_of, config_of
+from sameseed.core.checkpoint.gguf.header import DENSE_TYPES
 from sameseed.core.checkpoint.gguf.parts import Parts, content_hash, download, on_disk, on_hub
 from sameseed.core.checkpoint.gguf.tokenizer import StoredTokenizer, build_tokenizer, read_tokenizer
 from sameseed.core.checkpoint.pretrained_tokenizer import PretrainedTokenizer
@@ -46,6 +47,9 @@ class GgufCheckpoint(Checkpoint):
     @property
     def architecture(self) -> str:
         return architecture_of(self.parts.header, self.path)
+
+    def is_quantized(self) -> bool:
+        return any(tensor.type not in DENSE_TYPES for tensor in self.parts.header.tensors.values())
 
     def weight_files(self) -> list[Path]:
         return list(self.parts.paths)

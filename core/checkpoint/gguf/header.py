@@ -16,8 +16,10 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
 from sameseed.core.checkpoint.files import Json, unreadable
 
+DENSE_TYPES = ("F32", "F16", "BF16")
 TYPES = (
-    *("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"),
+    *DENSE_TYPES,
+    *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"),
     *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"),
 )
 # Several times what the largest vocabularies and models need.

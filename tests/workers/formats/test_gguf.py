@@ -15,7 +15,7 @@ from tests.support.engines import load
 from tests.support.reference import assert_logits_match
 from tests.workers.test_families import GEMMA3_ROPES, MODELS, rewrite_weights
 
-QUANTIZED = [name for name in header.TYPES if name not in ("F32", "F16", "BF16")]
+QUANTIZED = [name for name in header.TYPES if name not in header.DENSE_TYPES]
 SIZES = {"hidden_size": 64, "intermediate_size": 96}  # rows of whole blocks
 GEMMA = {"sliding_window": 20, "query_pre_attn_scalar": 24}
 FAMILIES = {

@@ -1,1 +1,12 @@
-"""Readers that bring each format of quantized file into the one form of `kernels.quantized`."""
+"""A reader for each kind of weight file. Quantized matrices come out in the form of `kernels.quantized`."""
+
+from sameseed.core.checkpoint import Checkpoint
+from sameseed.core.checkpoint.gguf.checkpoint import GgufCheckpoint
+from sameseed.workers.model.formats.gguf_weights import GgufWeights
+from sameseed.workers.model.formats.safetensors_weights import SafetensorsWeights
+
+
+def open_weights(checkpoint: Checkpoint) -> SafetensorsWeights | GgufWeights:
+    if isinstance(checkpoint, GgufCheckpoint):
+        return GgufWeights(checkpoint)
+    return SafetensorsWeights(checkpoint.weight_files(), checkpoint.schemes())
