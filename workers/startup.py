@@ -19,10 +19,10 @@ from sameseed.workers.engine import Engine
 from sameseed.workers.kernel_choice import choose_kernels, faster_arithmetic
 from sameseed.workers.model.configs import spec_of
 from sameseed.workers.model.decoder import Decoder
+from sameseed.workers.model.formats import open_weights
 from sameseed.workers.model.loader import load_decoder
 from sameseed.workers.model.quantizing import BITS, QuantizingWeights
 from sameseed.workers.model.spec import by_field_number
-from sameseed.workers.model.formats import open_weights
 from sameseed.workers.running.sizing import choose_sizes
 
 logger = logging.getLogger(__name__)

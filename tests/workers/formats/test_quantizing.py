@@ -17,9 +17,9 @@ from sameseed.core.settings import Settings
 from sameseed.deployments.preflight import check_model
 from sameseed.kernels.quantized import Quantized
 from sameseed.workers.model import quantizing
+from sameseed.workers.model.formats.safetensors_weights import SafetensorsWeights
 from sameseed.workers.model.quantizing import QuantizingWeights, quantize
 from sameseed.workers.model.weights import RandomWeights
-from sameseed.workers.model.formats.safetensors_weights import SafetensorsWeights
 from tests.support.engines import load
 from tests.support.quantized_files import Gptq, quantized_copy
 from tests.support.reference import assert_logits_match

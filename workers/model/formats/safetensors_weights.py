@@ -135,8 +135,6 @@ def _unsupported_type(entry: _Entry, remark: str = "") -> SetupError:
     return SetupError(f"{entry.path}: the weight {entry.name} has the unsupported type {entry.dtype}{remark}")
 
 
-
-
 def _mismatch(weight: str, problem: str) -> SetupError:
     fields = next(fields for pattern, fields in _DECIDED_BY.items() if re.match(pattern, weight))
     return SetupError(f"{problem}. See {CONFIG}: {fields}")

@@ -51,7 +51,7 @@ def unpacked(words: Tensor, bits: int, count: int) -> Tensor:
     if spare := -stream.shape[1] % size:
         stream = torch.nn.functional.pad(stream, (0, spare))
     runs = stream.unflatten(1, (-1, size))
-    result = runs.new_empty(*runs.shape[:2], fields)
+    result: Tensor = runs.new_empty(*runs.shape[:2], fields)
     for field in range(fields):
         byte, shift = divmod(field * bits, 8)
         value = runs[..., byte] >> shift
