@@ -109,7 +109,14 @@ GPU_MODELS = {
     "gpt2-like float32": (_GPT2_LIKE, torch.float32),
 }
 # By arithmetic, what `gpu_digest` gave on the first release that had it. Add lines, and never edit one.
-GPU_DIGESTS: dict[str, dict[str, str]] = {}
+GPU_DIGESTS = {
+    "gpu-1 triton-3.6.0 sm_90": {
+        "qwen-like bfloat16": "fbebaf7418dccd4b",
+        "gemma-like bfloat16": "889f96a679fc0ef7",
+        "gpt2-like float16": "03a782b2c5aa9763",
+        "gpt2-like float32": "e52d5bb4f6d58652",
+    },
+}
 
 
 def gpu_digest(

@@ -32,8 +32,8 @@ def replay_under_stress(kernels: Kernels, scale: Scale) -> None:
 
 def _findings(kernels: Kernels, scale: Scale) -> Iterator[Finding]:
     decoder, vocabulary, pick = scale.decoder(kernels, layers=4), vocabulary_of(scale.vocabulary), Random(0)
-    requests = [_request(pick, str(n), vocabulary, scale) for n in range(3 * scale.sequences)]
-    context = scale.context + scale.reply
+    requests = [_request(pick, str(n), vocabulary, scale) for n in range(2 * scale.sequences)]
+    context = scale.context + _longest_reply(scale)
     alone = Sizes(context=context, slots=1, pages=pages_for(context), step_tokens=context, prefix_cache=False)
     expected = Engine(decoder, vocabulary, alone, WATERMARK).complete(requests)
 
@@ -41,7 +41,7 @@ def _findings(kernels: Kernels, scale: Scale) -> Iterator[Finding]:
     roomy = replace(alone, slots=2 * scale.sequences, pages=alone.pages * scale.sequences, graphs=graphs)
     ways = {
         "overlapped": replace(roomy, overlap=True),
-        "overlapped, with few pages": replace(roomy, overlap=True, pages=2 * alone.pages, prefix_cache=True),
+        "overlapped, with few pages": replace(roomy, overlap=True, pages=alone.pages, prefix_cache=True),
         "with speculation": replace(roomy, speculate=3, cheap_tokens=128, prefix_cache=True),
     }
     for way, sizes in ways.items():
@@ -59,11 +59,19 @@ def _findings(kernels: Kernels, scale: Scale) -> Iterator[Finding]:
         yield Finding(
             f"each of {len(outputs)} replies", f"is the same {way}", bool(outputs) and not wrong, detail
         )
+        if sizes.pages < roomy.pages:
+            yield Finding("having few pages", "preempts some replies", stats.preemptions > 0, counts)
+
+
+def _longest_reply(scale: Scale) -> int:
+    """Only a reply that outgrows its spare KV page can be preempted."""
+    return 3 * scale.reply
 
 
 def _request(pick: Random, name: str, vocabulary: Vocabulary, scale: Scale) -> Request:
     longest = round(scale.context ** pick.random())
-    request = pick.choice(mixed_requests(vocabulary, longest, pick.randint(1, scale.reply), marked=True))
+    reply = pick.randint(1, _longest_reply(scale))
+    request = pick.choice(mixed_requests(vocabulary, longest, reply, marked=True))
     changes = pick.choice(
         [
             {},
