@@ -11,3 +11,6 @@ applications:
     args:
       model: HuggingFaceTB/SmolLM2-135M-Instruct
       device: cpu
+      # In an update, an old engine gets longer to finish than any request may take.
+      request_timeout: 600
+      drain_timeout: 610

@@ -18,3 +18,6 @@ applications:
       # The weights take 16.4 GB, and this context's KV cache 2.4 GB. A larger GPU can use all 40,960.
       max_model_len: 16384
       max_slots: 64
+      # In an update, an old engine gets longer to finish than any request may take.
+      request_timeout: 600
+      drain_timeout: 610

@@ -41,6 +41,8 @@ def fingerprint(
     }
     if corrections := checkpoint.corrections(context):
         resolved["corrections"] = corrections
+    if defaults := settings.request_defaults:  # as text, since the order of a schema's keys shapes a reply
+        resolved["request_defaults"] = {name: msgspec.json.encode(value) for name, value in defaults.items()}
     given.pop("activations", None)  # `kernels` names what it resolved to
     parts = [RULES_VERSION, given | resolved, {name: _version(name) for name in _LIBRARIES}]
     material = json.dumps(msgspec.to_builtins(parts, str_keys=True), sort_keys=True).encode()

@@ -39,9 +39,8 @@ def http_application(
         # A client's connection cannot move to another ingress, so draining allows for the longest request.
         graceful_shutdown_timeout_s=settings.request_timeout or LONGEST_INGRESS_DRAIN,
         max_surge_percent=100,
-        health_check_timeout_s=max(
-            2, settings.stall_timeout / 5
-        ),  # short, since no request avoids a frozen one
+        # Short, since requests cannot avoid a frozen ingress.
+        health_check_timeout_s=max(2, settings.stall_timeout / 5),
         **_ingress_scale(settings),
         **_common_options(),
     )
@@ -73,9 +72,8 @@ def engines(settings: Settings, *, behind_ingress: bool = False) -> serve.Applic
         request_router_config={"request_router_class": CallerChoosesRouter},
         graceful_shutdown_timeout_s=settings.drain_timeout,
         max_surge_percent=settings.max_surge_percent if behind_ingress else 0,
-        health_check_timeout_s=max(
-            3, settings.stall_timeout / 3
-        ),  # replaced soon after its streams have left
+        # A frozen engine is replaced soon after its streams have left it.
+        health_check_timeout_s=max(3, settings.stall_timeout / 3),
         **_engine_scale(settings),
         **_common_options(),
     )

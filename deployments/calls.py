@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from sameseed.core.checkpoint import open_checkpoint
+from sameseed.core.fingerprint import fingerprint
 from sameseed.core.messages import Failure, Output, PackedBias, Request
 from sameseed.core.settings import Scope, Settings
 from sameseed.core.settings.catalog import names_in
@@ -77,4 +79,9 @@ def planning_digest(settings: Settings) -> bytes:
     if not settings.request_defaults:
         names.remove("request_defaults")  # 0.1.0 lacks it, and must get the same digest
     values = [getattr(settings, name) for name in names]
+    if settings.expect_fingerprint:
+        # Only engines check the fingerprint. So a caller whose own files or libraries would change it, such
+        # as an edited template, must not match the engines that passed.
+        checkpoint = open_checkpoint(settings.model, settings.revision)
+        values.append(fingerprint(settings, checkpoint, device="", kernels="", dtype="", spec=None))
     return hashlib.sha256(repr(values).encode()).digest()[:16]

@@ -28,7 +28,7 @@ REQUEST_KEYS |= {"root_path", "headers", "client", "server"}
 
 
 class Handover:
-    """Middleware. It holds back a 503 if only engines of another edition run, and tries other ingresses."""
+    """Middleware. It holds back a 503 if this ingress can use none of the engines, and tries others."""
 
     def __init__(self, app: ASGIApp, backend: ClusterBackend, timeout: float) -> None:
         self._app, self._backend, self._timeout = app, backend, timeout

@@ -11,7 +11,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.settings import Settings
 from sameseed.core.settings.configuration import read_environment
-from sameseed.deployments.calls import planning_digest
 from sameseed.deployments.client.cluster_backend import ClusterBackend
 from sameseed.deployments.cluster import rollout
 from sameseed.deployments.cluster.replica_process import prepare_process, without_torch
@@ -43,8 +42,7 @@ class Ingress:
             self._web_app = build_web_app(self._settings, checkpoint, self._backend)
         self._web_app.add_middleware(Handover, self._backend, self._settings.replica_timeout)
         self._web_app.add_middleware(self._track_requests)
-        rollout.announce_ingress(planning_digest(self._settings))
-        await rollout.wait_for_engines(self._backend.count_usable_engines)
+        await rollout.wait_for_engines(self._backend.digest, self._backend.count_usable_engines)
         return self._web_app
 
     async def take_over(self, request: Scope, body: bytes) -> AsyncIterator[Message]:

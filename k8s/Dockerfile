@@ -1,6 +1,6 @@
 # From the repository's root:
-#   docker build -f k8s/Dockerfile -t sameseed:0.1.0-cuda .
-#   docker build -f k8s/Dockerfile -t sameseed:0.1.0-cpu --build-arg DEVICE=cpu --build-arg TORCH_INDEX=URL .
+#   docker build -f k8s/Dockerfile -t sameseed:0.2.0-cuda .
+#   docker build -f k8s/Dockerfile -t sameseed:0.2.0-cpu --build-arg DEVICE=cpu --build-arg TORCH_INDEX=URL .
 ARG BASE=python:3.11-slim-bookworm
 ARG DEVICE=cuda
 

@@ -8,7 +8,7 @@ import pytest
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 # Tests elsewhere that need a cluster carry the `ray` mark themselves.
-RAY_PATHS = ("tests/deployments/", "tests/released/test_files.py", "tests/released/test_server.py")
+RAY_PATHS = ("tests/deployments/cluster/", "tests/released/test_files.py", "tests/released/test_server.py")
 
 
 def pytest_configure(config):

@@ -77,7 +77,7 @@ class Trials:
         assert answer.result() in (200, 400, 413), f"a request with {list(body)} got {answer.result()}"
 
     def update(self) -> None:
-        """`reasoning_share` makes another edition and fingerprint, but changes no text completion."""
+        """`reasoning_share` changes the planning digest and the fingerprint, but no text completion."""
         self._settings["reasoning_share"] = 1 / (1 + next(self._versions))
         assert deploy(self.server.cluster(), **self._settings) == "RUNNING"
         self._wait_for_both_engines()

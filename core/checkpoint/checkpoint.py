@@ -22,7 +22,7 @@ from sameseed.core.checkpoint.fields import (
 )
 from sameseed.core.checkpoint.file_hashes import file_hash
 from sameseed.core.checkpoint.files import Json, checked, read_json
-from sameseed.core.checkpoint.generation import Generation, read_generation
+from sameseed.core.checkpoint.generation import GenerationConfig, read_generation
 from sameseed.core.checkpoint.pretrained_tokenizer import PretrainedTokenizer, load_pretrained
 from sameseed.core.checkpoint.quantization import Scheme, read_schemes
 from sameseed.core.errors import SetupError
@@ -42,7 +42,7 @@ class Checkpoint:
     folder: Path
     revision: str  # the hub's commit, or a hash of a folder's content
     config: Json = field(repr=False, compare=False)
-    generation: Generation = field(repr=False, compare=False)
+    generation: GenerationConfig = field(repr=False, compare=False)
 
     @property
     def identity(self) -> str:

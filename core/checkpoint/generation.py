@@ -67,7 +67,7 @@ class _Fields(Struct):
     min_length: Count = 0
 
 
-class Generation(Struct, frozen=True, kw_only=True):
+class GenerationConfig(Struct, frozen=True, kw_only=True):
     file: str  # where the fields came from
     end_tokens: list[int]
     sampling: Json
@@ -98,7 +98,7 @@ class Generation(Struct, frozen=True, kw_only=True):
         return {name: value for name, value in found.items() if value}
 
 
-def read_generation(folder: Path, config: Json) -> Generation:
+def read_generation(folder: Path, config: Json) -> GenerationConfig:
     """Like transformers, this reads the same fields in `config` if there is no generation_config.json."""
     path = folder / GENERATION_CONFIG
     given = read_json(path)
@@ -109,7 +109,7 @@ def read_generation(folder: Path, config: Json) -> Generation:
     return generation_of(given, path)
 
 
-def generation_of(given: Json, path: Path) -> Generation:
+def generation_of(given: Json, path: Path) -> GenerationConfig:
     given = {name: _whole_as_int(value) for name, value in given.items() if value is not None}
     fields = checked(given, _Fields, path)
     if fields.max_length == _WRITTEN_BY_DEFAULT["max_length"]:
@@ -121,7 +121,7 @@ def generation_of(given: Json, path: Path) -> Generation:
     biases = {phrase[0]: bias for phrase, bias in fields.sequence_bias if len(phrase) == 1 and bias}
     bans = [*fields.suppress_tokens, *(phrase[0] for phrase in bad_words if len(phrase) == 1)]
     phrases = {"bad_words_ids": bad_words, "sequence_bias": [phrase for phrase, _ in fields.sequence_bias]}
-    return Generation(
+    return GenerationConfig(
         file=path.name,
         end_tokens=end_tokens,
         sampling={name: getattr(fields, name) for name in _SAMPLING if name in given},

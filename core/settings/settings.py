@@ -21,11 +21,11 @@ Seconds = Annotated[float, Meta(gt=0, le=1_000_000)]
 ContextLength = Annotated[int, Meta(ge=2)]
 ContextWidth = Annotated[int, Meta(ge=1, le=64)]
 DraftCount = Annotated[int, Meta(ge=0, le=16)]
-Activations = Literal["auto", "float32", "bfloat16", "int8"]
+RoundingName = Literal["auto", "float32", "bfloat16", "int8"]
 Dedup = Literal["none", "single_turn", "all"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 KernelSet = Literal["auto", "numba", "triton"]
-ToolFormat = Literal["auto", "hermes", "llama3", "mistral"]
+ToolFormatName = Literal["auto", "hermes", "llama3", "mistral"]
 WatermarkAlgorithm = Literal["gumbel", "dual_key_gumbel"]
 
 # The headings of `--help` and of docs/settings.md.
@@ -54,7 +54,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The model names that clients use. By default, `model`."""
     chat_template: Annotated[Text | None, MODEL, SHAPES_REQUESTS] = None
     """A Jinja template, or the path of one, in place of the model's own."""
-    tool_format: Annotated[ToolFormat, MODEL, SHAPES_REQUESTS] = "auto"
+    tool_format: Annotated[ToolFormatName, MODEL, SHAPES_REQUESTS] = "auto"
     """How the model writes tool calls. `auto` infers it from the chat template."""
     reasoning_start: Annotated[Text | None, MODEL, SHAPES_REQUESTS] = None
     """The text that opens reasoning, such as `<think>`. By default, the template's."""
@@ -81,8 +81,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The type in which weights are held. `auto` follows the checkpoint."""
     quantize: Annotated[Literal["int8", "int4"] | None, ENGINE, ANYWHERE | CHECK | FINGERPRINT] = None
     """Round an unquantized model's weights to 8 or 4 bits as they are loaded."""
-    activations: Annotated[Activations, ENGINE, ANYWHERE | CHECK | FINGERPRINT] = "auto"
-    """What a CPU rounds a matmul's inputs to. `auto` is `int8` for integer-coded weights, else `float32`."""
+    activations: Annotated[RoundingName, ENGINE, ANYWHERE | CHECK | FINGERPRINT] = "auto"
+    """What a CPU rounds a matmul's inputs to. `auto` is `int8` for integer weights, else `float32`."""
     threads: Annotated[Positive | None, ENGINE, ANYWHERE | CHECK] = None
     """CPU threads of one engine. By default, one for each core."""
     max_model_len: Annotated[ContextLength | None, ENGINE, SHAPES_REQUESTS | CHECK] = None
@@ -171,8 +171,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Bytes in one HTTP response. For a client that does not read, all of them are buffered."""
     max_reply_logprobs: Annotated[Positive, LIMITS, ON_RAY] = 1 << 20
     """Logprobs that one request holds in memory, alternatives included. Each takes up to 400 bytes."""
+    # The tokenizer takes up to 300 bytes of memory for each byte of text.
     max_text_bytes: Annotated[Positive, LIMITS, ANYWHERE] = 3 << 19
-    """Bytes of one text to tokenize, but at least 12 for each token of context. Each takes up to 300."""
+    """Bytes in one text to tokenize. A model with a long context allows 12 for each of its tokens."""
     max_prompt_tokens: Annotated[Positive, LIMITS, ON_RAY] = 4 << 20
     """Tokens in all prompts of one request. With `n` above 8, each counts `n` / 8 times."""
     max_json_depth: Annotated[Positive, LIMITS, ANYWHERE] = 64

@@ -6,7 +6,7 @@ import unicodedata
 from typing import Literal
 
 from sameseed.core.errors import RequestError
-from sameseed.core.watermark.records import Record, find_records
+from sameseed.core.watermark.records import FoundReply, find_records
 
 ReadAs = Literal["auto", "text", "ids"]
 
@@ -19,15 +19,15 @@ NUMBER = re.compile(r'[\["]*-?[0-9.]+[\]"]*|\[\]')
 TOKEN_ID = re.compile(r'"?([0-9]{1,10})(\.0)?"?')
 
 
-def read_replies(data: bytes, read_as: ReadAs, encoding: str | None) -> list[Record]:
+def read_replies(data: bytes, read_as: ReadAs, encoding: str | None) -> list[FoundReply]:
     text = re.sub(r"\r+\n|\r", "\n", _decode(data, encoding)).removesuffix("\x1a")
     text = re.sub(r"(?m)^\ufeff", "", text)  # files that were joined keep each one's byte order mark
     if not text.strip():
         raise RequestError("it is empty")
     records = [] if read_as == "text" else find_records(FENCE_OR_COMMENT.sub("", text))
     if not records:
-        return [Record({}, _one_reply(text, read_as))]
-    return [Record(record.place, _reply_of(record, read_as)) for record in records]
+        return [FoundReply({}, _one_reply(text, read_as))]
+    return [FoundReply(record.place, _reply_of(record, read_as)) for record in records]
 
 
 def _one_reply(text: str, read_as: ReadAs) -> str | list[int]:
@@ -43,7 +43,7 @@ def _one_reply(text: str, read_as: ReadAs) -> str | list[int]:
     return _tidy(text)
 
 
-def _reply_of(record: Record, read_as: ReadAs) -> str | list[int] | None:
+def _reply_of(record: FoundReply, read_as: ReadAs) -> str | list[int] | None:
     try:
         if isinstance(record.reply, list):
             return [_token_id(str(item)) for item in record.reply]

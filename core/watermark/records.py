@@ -16,14 +16,12 @@ _NOT_JSON = object()
 
 
 @dataclass(frozen=True)
-class Record:
-    place: dict[
-        str, Any
-    ]  # where it is in the file: its line or item, and a custom_id or choice if there is one
+class FoundReply:
+    place: dict[str, Any]  # in the file: its line or item, and any custom_id or choice
     reply: str | list[Any] | None  # text or ids; None if there is neither, as on a batch's failed line
 
 
-def find_records(text: str) -> list[Record]:
+def find_records(text: str) -> list[FoundReply]:
     """Empty if `text` is not a file of replies. It may then be one reply that is itself JSON."""
     if (whole := _parse(text)) is not _NOT_JSON:
         if isinstance(whole, list):
@@ -54,14 +52,14 @@ def _parse(text: str) -> Any:
     return _NOT_JSON
 
 
-def _records(value: Any, place: dict[str, Any]) -> list[Record]:
+def _records(value: Any, place: dict[str, Any]) -> list[FoundReply]:
     if isinstance(value, dict) and "custom_id" in value:
         place = place | {"custom_id": value["custom_id"]}
     is_bare = "line" in place and (isinstance(value, str) or _is_numbers(value))
     replies = [value] if is_bare else list(_replies(value))
     if len(replies) < 2:
-        return [Record(place, replies[0] if replies else None)]
-    return [Record(place | {"choice": index}, reply) for index, reply in enumerate(replies)]
+        return [FoundReply(place, replies[0] if replies else None)]
+    return [FoundReply(place | {"choice": index}, reply) for index, reply in enumerate(replies)]
 
 
 def _is_numbers(value: Any) -> bool:

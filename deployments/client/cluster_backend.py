@@ -46,7 +46,7 @@ class ClusterBackend:
         self._biases = BiasClient(bias_cache, settings.bias_cache_bytes, bias_timeout, self._metrics)
         replicas = settings.max_replicas or settings.replicas or 1
         self._capacity = (slots_of(settings) + settings.max_queue) * replicas
-        self._digest = planning_digest(settings)
+        self.digest = planning_digest(settings)
         self._awaiting_admission = 0
 
     async def normalize_bias(self, raw: bytes, vocabulary: Vocabulary) -> PackedBias | None:
@@ -63,7 +63,7 @@ class ClusterBackend:
     ) -> ResumingGeneration:
         self.drain.refuse_if_begun()
         submission = Submission(
-            requests=requests, stream=stream, interval=interval if stream else None, edition=self._digest
+            requests=requests, stream=stream, interval=interval if stream else None, edition=self.digest
         )
         is_cacheable = requests and self._settings.prefix_cache
         affinity = Affinity(self._sent, requests[0], chat_opening) if is_cacheable else None
@@ -98,13 +98,13 @@ class ClusterBackend:
         return sum([usable async for usable in self._probe_engines()])
 
     async def superseded(self) -> bool:
-        """Whether an update has left only engines of another edition."""
+        """Whether an update has left only engines with another `planning_digest`."""
         answers = set() if self.drain.begun else {usable async for usable in self._probe_engines()}
         return answers == {False}
 
     async def _probe_engines(self) -> AsyncIterator[bool]:
-        """For each engine that answers, whether it has our edition."""
-        probe = Submission(requests=[], edition=self._digest, skip_queue_limit=True)
+        """For each engine that answers, whether it has our `planning_digest`."""
+        probe = Submission(requests=[], edition=self.digest, skip_queue_limit=True)
         asked: frozenset[str] = frozenset()
         while True:
             attempt, answer = Attempt(self._fleet, probe, asked), None

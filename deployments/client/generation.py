@@ -143,7 +143,7 @@ class ResumingGeneration:
                 raise _explain(answer)
             refused[str(self._attempt.replica)] = answer
             if not self._attempt.alternatives:
-                # In an update, the replicas that could have served it give the true reason.
+                # In an update, a usable replica that is full matters more than those of another version.
                 raise overloaded() if Refusal("full") in refused.values() else _explain(answer)
 
     async def _offer(self, submission: Submission, avoid: frozenset[str]) -> OutputBatches | Refusal:

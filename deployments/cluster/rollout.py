@@ -1,7 +1,7 @@
 """Orders an update, so that the old version serves until both halves of the new one have loaded.
 
 Serve replaces each deployment on its own, and stops an old replica once a new one's constructor returns. An
-ingress can use only engines of its edition (`calls.planning_digest`), so if only one half of a new version
+ingress can use only engines that share its `calls.planning_digest`, so if only one half of a new version
 could load, nothing would serve. Each half's constructor therefore waits here for the other.
 """
 
@@ -14,37 +14,40 @@ from ray.serve.schema import DeploymentStatusOverview
 
 from sameseed.deployments import ray_private
 
-NAMESPACE = "sameseed-editions"
+NAMESPACE = "sameseed-ingresses"
+# Ray's key-value store holds the digests of the latest ingress to load, and of the latest to take traffic.
+# Earlier ones are forgotten, since a version that loaded once may not load when it is rolled back to.
+LOADED, SERVING = "loaded", "serving"
 POLL_SECONDS = 0.5
 
 
-def announce_ingress(edition: bytes) -> None:
-    ray_private.kv_put(NAMESPACE, _key(edition), "loaded")
-
-
-async def wait_for_an_ingress(edition: bytes) -> None:
-    while ray_private.kv_get(NAMESPACE, _key(edition)) is None:  # noqa: ASYNC110
+async def wait_for_an_ingress(digest: bytes) -> None:
+    while all(ray_private.kv_get(NAMESPACE, _key(stage)) != digest.hex() for stage in (LOADED, SERVING)):  # noqa: ASYNC110
         await asyncio.sleep(POLL_SECONDS)
 
 
-async def wait_for_engines(count_usable: Callable[[], Awaitable[int]]) -> None:
+async def wait_for_engines(digest: bytes, count_usable: Callable[[], Awaitable[int]]) -> None:
     """Return once this ingress can use half of the running engines, or when none runs.
 
     To take over at the first new engine would send it the traffic of all.
     """
     application = serve.get_replica_context().app_name
     while True:
+        ray_private.kv_put(NAMESPACE, _key(LOADED), digest.hex())
         if status := await engine_status(application):
             running = _running(status)
             if running == 0 or 2 * await count_usable() >= running:
-                return
+                break
         await asyncio.sleep(POLL_SECONDS)
+    ray_private.kv_put(NAMESPACE, _key(SERVING), digest.hex())
 
 
 async def engines_cannot_start(application: str) -> bool:
-    """Whether no engine runs, and Serve has given up starting one."""
+    """Whether no engine runs, and the last ones failed to start, in a deployment or in scaling up."""
     status = await engine_status(application)
-    return status is not None and status.status == "DEPLOY_FAILED" and _running(status) == 0
+    if status is None or _running(status):
+        return False
+    return status.status == "DEPLOY_FAILED" or status.status_trigger == "REPLICA_STARTUP_FAILED"
 
 
 async def engine_status(application: str) -> DeploymentStatusOverview | None:
@@ -61,5 +64,5 @@ def _running(status: DeploymentStatusOverview) -> int:
     return sum(count for state, count in states.items() if state not in ("STARTING", "STOPPING"))
 
 
-def _key(edition: bytes) -> str:
-    return f"{serve.get_replica_context().app_name} {edition.hex()}"
+def _key(stage: str) -> str:
+    return f"{serve.get_replica_context().app_name} {stage}"

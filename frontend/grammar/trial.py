@@ -36,39 +36,54 @@ class Verdict(NamedTuple):
     error: str = ""
 
 
+class CostlyGrammar(Exception):
+    """Raised in place of a wait for the second try, on a thread that has called `never_wait`."""
+
+
+_this_thread = threading.local()
+
+
+def never_wait() -> None:
+    _this_thread.is_hurried = True
+
+
 class Trials:
     """Costly grammars queue for a child of their own, so that the usual ones do not wait behind them."""
 
     def __init__(self) -> None:
-        self._verdicts: OrderedDict[tuple[Job, bytes], Future[Verdict]] = OrderedDict()
+        self._verdicts: OrderedDict[tuple[_Child, Job, bytes], Future[Verdict | None]] = OrderedDict()
         self._verdicts_lock = threading.Lock()
         self._first_try = _Child(FIRST_TRY_CAPS)
         self._second_try = _Child(CAPS)
 
     def verdict(self, job: Job, text: str) -> Verdict:
-        """Callers with the same text share one trial, even while it runs."""
-        key, new = (job, hashlib.sha256(text.encode()).digest()), Future[Verdict]()
+        limits = f"{CAPS.cpu_seconds} s and {CAPS.mebibytes} MiB"
+        return (
+            self._try_once(self._first_try, job, text)
+            or self._try_once(self._second_try, job, text)
+            or Verdict(error=f"it is too deep or too complex to compile within {limits}")
+        )
+
+    def _try_once(self, child: "_Child", job: Job, text: str) -> Verdict | None:
+        """Callers with the same text share one try, even while it runs."""
+        key, new = (child, job, hashlib.sha256(text.encode()).digest()), Future[Verdict | None]()
+        is_first = child is self._first_try
         with self._verdicts_lock:
-            verdict = self._verdicts.setdefault(key, new)
+            verdict = self._verdicts.get(key, new)
+            if not (is_first or verdict.done()) and hasattr(_this_thread, "is_hurried"):
+                raise CostlyGrammar
+            self._verdicts[key] = verdict
             self._verdicts.move_to_end(key)
             if len(self._verdicts) > REMEMBERED_VERDICTS:
                 self._verdicts.popitem(last=False)
         if verdict is new:
             try:
-                verdict.set_result(self._try(job, text))
+                verdict.set_result(child.run(job, text, keep=is_first))
             except BaseException as error:  # not the grammar's fault, so it is not remembered
                 with self._verdicts_lock:
                     self._verdicts.pop(key, None)
                 verdict.set_exception(error)
         return verdict.result()
-
-    def _try(self, job: Job, text: str) -> Verdict:
-        limits = f"{CAPS.cpu_seconds} s and {CAPS.mebibytes} MiB"
-        return (
-            self._first_try.run(job, text, keep=True)
-            or self._second_try.run(job, text, keep=False)
-            or Verdict(error=f"it is too deep or too complex to compile within {limits}")
-        )
 
 
 class _Child:

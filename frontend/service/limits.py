@@ -74,7 +74,7 @@ def _sure_logprobs(request: Request) -> int:
     if request.logprobs is None:
         return 0
     may_stop = not request.ignore_eos or request.stop or request.stop_token_ids
-    min_tokens = 0 if request.grammar else request.min_tokens  # it gives way to a grammar
+    min_tokens = 0 if request.grammar else request.min_tokens  # a grammar may end a reply sooner
     tokens = (min_tokens if may_stop else request.max_tokens) - len(request.reply)
     return max(tokens, 0) * (1 + request.logprobs)
 

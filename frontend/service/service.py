@@ -23,6 +23,7 @@ from sameseed.frontend.dialects.chat import Chat
 from sameseed.frontend.dialects.completions import Completions
 from sameseed.frontend.dialects.responses import Responses
 from sameseed.frontend.dialects.sglang import SGLang
+from sameseed.frontend.grammar.trial import CostlyGrammar, never_wait
 from sameseed.frontend.planning.defaults import blaming_the_setting
 from sameseed.frontend.planning.model import ServedModel
 from sameseed.frontend.planning.plan import RequestPlan, make_plan
@@ -81,8 +82,9 @@ class Service:
         # queue behind each other and not in front of small ones.
         self._threads = ThreadPoolExecutor(16, "sameseed-read")
         self._large_body_threads = ThreadPoolExecutor(2, "sameseed-read-large")
-        # So do queries with a grammar, whose threads may wait seconds for its trial.
-        self._grammar_threads = ThreadPoolExecutor(32, "sameseed-read-grammar")
+        # So do queries with a grammar, and among them those whose trial takes seconds.
+        self._grammar_threads = ThreadPoolExecutor(32, "sameseed-read-grammar", never_wait)
+        self._costly_grammar_thread = ThreadPoolExecutor(1, "sameseed-read-costly-grammar")
         if self.settings.request_defaults:
             self._try_request_defaults()
 
@@ -152,7 +154,11 @@ class Service:
         bias = await self.backend.normalize_bias(raw_bias, self.model.vocabulary) if raw_bias else None
         threads = self._threads_for(body_size, query.may_have_grammar)
         loop = asyncio.get_running_loop()
-        plan, answer = await loop.run_in_executor(threads, self._plan, query, bias, request_id, limits)
+        planning = partial(self._plan, query, bias, request_id, limits)
+        try:
+            plan, answer = await loop.run_in_executor(threads, planning)
+        except CostlyGrammar:
+            plan, answer = await loop.run_in_executor(self._costly_grammar_thread, planning)
         generation = await self.backend.generate(
             plan.requests,
             request_id=request_id,

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from sameseed.commands.flags import with_settings
-from sameseed.commands.terminal import interrupt_on_signals, say, say_in_json
+from sameseed.commands.terminal import interrupt_on_signals, log_in_json, say, say_in_json
 from sameseed.core.settings import Settings
 from sameseed.core.settings.catalog import CATALOG
 from sameseed.core.settings.configuration import refuse_given
@@ -29,7 +29,10 @@ def _serve(settings: Settings) -> None:
     started = time.monotonic()
     if settings.ray_address is None:
         refuse_given(settings, ["max_surge_percent"], "without ray_address: a private cluster has no updates")
-    report = say_in_json if settings.log_format == "json" else say
+    report = say
+    if settings.log_format == "json":
+        report = say_in_json
+        log_in_json()
     check_ports(settings)
     report(f"Fetching {settings.model}")
     checkpoint = check_model(settings, weights=settings.ray_address is None)

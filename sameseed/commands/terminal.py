@@ -17,6 +17,13 @@ def say_in_json(message: str) -> None:
     say(JsonFormatter().format(record))
 
 
+def log_in_json() -> None:
+    """For this process's own warnings, such as the hub's. Replicas set up their own log."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter())
+    logging.getLogger("sameseed").addHandler(handler)
+
+
 def interrupt_on_signals() -> None:
     """Raise KeyboardInterrupt on SIGINT, SIGTERM and SIGHUP, so that one code path cleans up."""
     # A shell starts background jobs with SIGINT ignored, so Python's own handler may be missing.

@@ -75,6 +75,14 @@ def test_expect_fingerprint_lets_an_engine_start_under_that_one_only(tiny_model)
         LLM(tiny_model, max_model_len=101, expect_fingerprint=expected)
 
 
+def test_the_order_inside_a_request_default_counts_but_not_the_order_of_the_defaults(tiny_model):
+    def of(defaults):
+        return fingerprint(tiny_model, request_defaults=defaults)
+
+    a_b, b_a = ({"guided_json": {"properties": dict.fromkeys(names, True)}} for names in ("ab", "ba"))
+    assert of(a_b | {"seed": 1}) == of({"seed": 1} | a_b) != of(b_a | {"seed": 1})
+
+
 def another_value(name, folder):
     info = CATALOG[name]
     match name:

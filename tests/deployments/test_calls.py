@@ -69,3 +69,16 @@ def test_the_same_settings_have_the_released_digest():
 def test_an_ingress_with_other_request_defaults_has_another_digest():
     choices = [{}, {"seed": 1}, {"seed": 2}]
     assert len({planning_digest(make_settings(request_defaults=each)) for each in choices}) == 3
+
+
+def test_under_expect_fingerprint_the_digest_covers_the_templates_text(tiny_model, tmp_path):
+    def digest(text):
+        (path := tmp_path / "template").write_text(text)
+        values = {
+            "model": str(tiny_model),
+            "chat_template": str(path),
+            "expect_fingerprint": "fp_" + "0" * 12,
+        }
+        return planning_digest(make_settings(**values))
+
+    assert digest("one") == digest("one") != digest("two")

@@ -319,17 +319,19 @@ def test_in_an_update_a_full_queue_is_still_a_429(caller_of):
 
 
 @pytest.mark.parametrize(
-    ("status", "states", "ready"),
+    ("status", "trigger", "states", "ready"),
     [
-        ("HEALTHY", {}, True),
-        ("DEPLOY_FAILED", {"RUNNING": 1}, True),
-        ("DEPLOY_FAILED", {"STOPPING": 1}, False),
+        ("HEALTHY", "DOWNSCALE_COMPLETED", {}, True),
+        ("UNHEALTHY", "HEALTH_CHECK_FAILED", {"STARTING": 1}, True),
+        ("UNHEALTHY", "REPLICA_STARTUP_FAILED", {"STARTING": 1}, False),
+        ("DEPLOY_FAILED", "REPLICA_STARTUP_FAILED", {"RUNNING": 1}, True),
+        ("DEPLOY_FAILED", "HEALTH_CHECK_FAILED", {"STOPPING": 1}, False),
     ],
 )
 def test_a_service_that_scales_to_zero_is_not_woken_and_is_ready_unless_no_engine_can_start(
-    caller_of, monkeypatch, status, states, ready
+    caller_of, monkeypatch, status, trigger, states, ready
 ):
-    engines = SimpleNamespace(status=status, replica_states=states)
+    engines = SimpleNamespace(status=status, status_trigger=trigger, replica_states=states)
     monkeypatch.setattr(rollout, "engine_status", AsyncMock(return_value=engines))
     caller = caller_of(min_replicas=0, max_replicas=1)
     assert (caller.clock.run(caller.backend.ready()), caller.calls) == (ready, [])

@@ -256,6 +256,15 @@ def test_a_usual_grammar_does_not_wait_for_a_costly_one(tried):
     assert tried == ["first"]
 
 
+def test_a_thread_that_never_waits_gets_a_costly_grammars_verdict_only_once_it_is_known(tried):
+    with ThreadPoolExecutor(1, initializer=trial.never_wait) as hurried:
+        assert type(hurried.submit(grammar.from_json_schema, ENDLESS, "a").exception()) is trial.CostlyGrammar
+        with pytest.raises(RequestError, match="too complex"):
+            grammar.from_json_schema(ENDLESS, "a")
+        assert type(hurried.submit(grammar.from_json_schema, ENDLESS, "a").exception()) is RequestError
+    assert tried == ["first", "second"]
+
+
 def test_a_child_that_was_killed_while_idle_costs_no_request(tried):
     regex("a")
     grammar.trials._first_try._process.kill()

@@ -26,8 +26,7 @@ def test_service_returns_and_a_cut_stream_can_be_continued(server, faults, victi
     call = Call(server, **REPLY, cache_salt=faults.salt("held")).begun()
     (process,) = server.replicas(victim)
     process.send_signal(number)
-    wait_for(lambda: not survivors([process]), 20)  # with Ray's defaults, 30 to 100 s
-    wait_for(lambda: is_ready(server), 20)
+    wait_for(lambda: not survivors([process]) and is_ready(server), 20)  # with Ray's defaults, 30 to 100 s
     (cut,) = call.choices()
     (rest,) = Call(server, **REPLY, completion_token_ids=cut["ids"]).choices()
     assert (cut["finish"], cut["ids"] + rest["ids"]) == (None, unbroken["ids"])

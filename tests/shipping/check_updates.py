@@ -8,11 +8,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import httpx
 import pytest
 
 from harness.clients import Call, status
 from harness.servers import COMMAND, START_SECONDS, serve, survivors, wait_for
 from harness.updates import deploy, with_unloadable_weights
+from sameseed import LLM
 
 REPLY = {"max_tokens": 24, "ignore_eos": True, "seed": 1}
 SETTINGS = {"threads": 1, "drain_timeout": 120}
@@ -32,6 +34,13 @@ def expected(server):
 @pytest.fixture(scope="module")
 def unloadable(tiny_model, tmp_path_factory):
     return with_unloadable_weights(tiny_model, tmp_path_factory.mktemp("unloadable") / "model")
+
+
+@pytest.fixture
+def template(tmp_path):
+    path = tmp_path / "template.jinja"
+    path.write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    return path
 
 
 def fingerprint(call):
@@ -100,7 +109,7 @@ def slow_upload(server, body):
 
 
 def test_a_good_update_loses_and_changes_no_reply(server, faults, expected, tiny_model):
-    """`reasoning_share` makes another edition and fingerprint, but changes no text completion."""
+    """`reasoning_share` changes the planning digest and the fingerprint, but no text completion."""
     held = Call(server, **REPLY, stream=True, cache_salt=(salt := faults.salt("held"))).begun()
     with (
         traffic(server, faults, expected) as fingerprints,
@@ -114,6 +123,34 @@ def test_a_good_update_loses_and_changes_no_reply(server, faults, expected, tiny
         assert update.result() == "RUNNING"
     assert (held.choices(), late["choices"][0]["text"]) == (expected, expected[0]["text"])
     assert {fingerprint(held), late["system_fingerprint"]} == fingerprints
+
+
+def test_a_rollback_whose_ingress_no_longer_loads_leaves_the_newer_version_serving(
+    server, faults, expected, tiny_model, template
+):
+    earlier = SETTINGS | {"model": tiny_model, "chat_template": str(template)}
+    assert deploy(server.cluster(), **earlier) == "RUNNING"
+    assert deploy(server.cluster(), **earlier, reasoning_share=0.7) == "RUNNING"
+    template.write_text("{% if")
+    with traffic(server, faults, expected) as fingerprints:
+        assert deploy(server.cluster(), **earlier) == "DEPLOY_FAILED"
+        time.sleep(15)  # for the engine to load and take over, if it wrongly would
+        assert status(server, "/ready") == 200
+    assert len(fingerprints) == 1
+
+
+def test_expect_fingerprint_holds_back_an_edited_template(server, tiny_model, template):
+    def prompt_tokens():
+        body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+        return httpx.post(f"{server.url}/v1/chat/completions", json=body).json()["usage"]["prompt_tokens"]
+
+    settings = SETTINGS | {"model": tiny_model, "chat_template": str(template)}
+    settings["expect_fingerprint"] = LLM(tiny_model, chat_template=str(template)).system_fingerprint
+    assert deploy(server.cluster(), **settings) == "RUNNING"
+    before = prompt_tokens()
+    template.write_text(template.read_text() + " and a few more words")
+    assert deploy(server.cluster(), **settings, max_queue=100) == "DEPLOY_FAILED"
+    assert prompt_tokens() == before
 
 
 def test_with_no_surge_the_old_engine_leaves_first_and_requests_wait(server, faults, expected, tiny_model):

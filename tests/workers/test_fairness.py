@@ -131,3 +131,26 @@ def test_free_slots_go_to_the_request_with_the_fewest(engine):
     run.step()
     assert sorted(run.outputs) == ["a-0", "a-1", "a-2", "b-0", "b-1", "c-0"]
     run.finish()
+
+
+def test_a_prompt_that_waits_for_pages_is_passed_by_a_short_one_and_takes_the_next_turn(engine):
+    run = Run(engine, slots=8, pages=32)
+    run.submit_choices(choices("many", 32, [9] * 250, max_tokens=6))
+    run.step()
+    run.submit(request(LONG[:400], "long", max_tokens=2), request([4], "short", max_tokens=2))
+    run.finish()
+    first = {name: steps[0] for name, steps in run.token_steps.items()}
+    assert first["short"] == 2
+    assert first["long"] < first["many-9"]
+    assert run.steps < 32 * 6 / 3
+
+
+def test_a_prompt_that_waits_for_pages_starts_under_an_endless_stream_of_short_ones(engine):
+    run = Run(engine, slots=8, pages=32)
+    for step in range(30):
+        run.submit(request([4 + step], str(step), max_tokens=4))
+        if step == 2:
+            run.submit(request(LONG, "long", max_tokens=2))
+        run.step()
+    assert run.token_steps["3"][0] < run.token_steps["long"][0] < 30
+    run.finish()

@@ -14,7 +14,7 @@ from sameseed.workers.rules.matching import Grammar, Matcher
 
 
 class Guide:
-    """Under `ignore_eos`, an end token changes nothing."""
+    """Keeps one reply within its grammar. Under `ignore_eos`, end tokens do not advance the grammar."""
 
     def __init__(self, grammar: Grammar, request: Request) -> None:
         self._grammar, vocabulary = grammar, grammar.vocabulary

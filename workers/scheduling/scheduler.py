@@ -136,20 +136,33 @@ class Scheduler:
             self._preempt()
 
     def _admit_waiting(self) -> list[SlotSetup]:
-        roster = self.roster
         setups: list[SlotSetup] = []
-        while roster.waiting:
-            sequence = roster.next_to_start()
-            while not (self.slots.pool.free and self.pages.has_room(sequence, roster.running.values())):
-                if not roster.may_preempt_for(sequence):
-                    return setups
-                self._preempt()
-            roster.start(sequence)
+        while self.roster.waiting and (sequence := self._next_that_fits()):
+            self.roster.start(sequence)
             sequence.started_at = sequence.started_at or time.monotonic()
             self._reuse_cached(sequence)
             self.totals.prompt_tokens += 0 if sequence.preempted else len(sequence.tokens)
             setups.append(self.slots.admit(sequence))
         return setups
+
+    def _next_that_fits(self) -> Sequence | None:
+        """The first in line, or the shortest if that one lacks pages. Passes are counted, so none starves."""
+        first = self.roster.next_to_start()
+        if self._preempt_until_it_fits(first):
+            return first
+        if self.slots.pool.free and first.times_passed < self.sizes.slots:
+            shortest = self.roster.shortest_without_a_slot()
+            if shortest and self._preempt_until_it_fits(shortest):
+                first.times_passed += 1
+                return shortest
+        return None
+
+    def _preempt_until_it_fits(self, sequence: Sequence) -> bool:
+        while not (self.slots.pool.free and self.pages.has_room(sequence, self.roster.running.values())):
+            if not self.roster.may_preempt_for(sequence):
+                return False
+            self._preempt()
+        return True
 
     def _reuse_cached(self, sequence: Sequence) -> None:
         saved = self.pages.reuse_cached(sequence)

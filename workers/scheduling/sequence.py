@@ -21,6 +21,7 @@ class Sequence:
         self.drafter = Drafter()
         self.cached_tokens = 0  # taken from the prefix cache, before any preemption
         self.preempted = False
+        self.times_passed = 0  # by shorter sequences, while it waited for pages
         self.started_at: float | None = None  # when it first got a slot, by `time.monotonic()`
         self.answered = False  # it has given its first output
         self.slow = False  # its latest restriction took long to compute

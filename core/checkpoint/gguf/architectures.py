@@ -88,7 +88,7 @@ class Architecture:
     """A family, and what llama.cpp's converter does to it."""
 
     model_type: str
-    own_fields: Callable[[_Keys, Json], Json] = _nothing  # of config.json, from the keys and the RoPE
+    own_fields: Callable[[_Keys, Json], Json] = _nothing  # rebuilds config fields that only it has
     paired_rotary: bool = False  # the rows of a query or key head alternate between its two halves
     offset_norms: bool = False  # the norms' weights have the family's offset added
     transposed: bool = False  # the layers' matrices were [inputs, outputs]

@@ -10,7 +10,7 @@ import msgspec
 from sameseed.core.checkpoint.checkpoint import Checkpoint
 from sameseed.core.checkpoint.fields import DeclaredTokens, TokenizerFields
 from sameseed.core.checkpoint.files import Json, checked, one_line
-from sameseed.core.checkpoint.generation import Generation, generation_of
+from sameseed.core.checkpoint.generation import GenerationConfig, generation_of
 from sameseed.core.checkpoint.gguf.architectures import architecture_of, config_of
 from sameseed.core.checkpoint.gguf.header import DENSE_TYPES
 from sameseed.core.checkpoint.gguf.parts import Parts, content_hash, download, on_disk, on_hub
@@ -111,7 +111,7 @@ def open_on_hub(model: str, revision: str | None, weights: bool) -> GgufCheckpoi
     return GgufCheckpoint(model, parts.paths[0].parent, folder.name, *described, hub_file=name)
 
 
-def _describe(parts: Parts) -> tuple[Json, Generation, Parts, StoredTokenizer]:
+def _describe(parts: Parts) -> tuple[Json, GenerationConfig, Parts, StoredTokenizer]:
     """Refuses what the header shows that we cannot serve."""
     header, path = parts.header, parts.paths[0]
     config, tokenizer = config_of(header, path), read_tokenizer(header, path)

@@ -6,7 +6,7 @@ resources:
 images:
   - name: sameseed
     newName: registry.example.com/sameseed
-    newTag: 0.1.0-cpu
+    newTag: 0.2.0-cpu
 patches:
   - patch: |
       apiVersion: ray.io/v1

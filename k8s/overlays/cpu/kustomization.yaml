@@ -7,7 +7,7 @@ resources:
 images:
   - name: sameseed
     newName: registry.example.com/sameseed
-    newTag: 0.1.0-cpu
+    newTag: 0.2.0-cpu
 replacements:
   - source: {kind: ConfigMap, name: serve-configs, fieldPath: data.cpu}
     targets:

@@ -8,7 +8,7 @@ components:
 images:
   - name: sameseed
     newName: registry.example.com/sameseed
-    newTag: 0.1.0-cuda
+    newTag: 0.2.0-cuda
 patches:
   - patch: |
       apiVersion: ray.io/v1

@@ -9,7 +9,7 @@ components:
 images:
   - name: sameseed
     newName: registry.example.com/sameseed
-    newTag: 0.1.0-cuda
+    newTag: 0.2.0-cuda
 replacements:
   - source: {kind: ConfigMap, name: serve-configs, fieldPath: data.gpu}
     targets:

@@ -29,7 +29,7 @@ from sameseed.kernels.cpu.jit.vectors import LANES, convert, inline, reinterpret
 from sameseed.kernels.quantized import NARROW_SPAN, WIDE_SPAN, Coding, Grid, Quantized
 
 _NIBBLES = 0x0F0F0F0F
-_AHEAD = 64 * LANES  # words
+_AHEAD = 64 * LANES  # how far ahead to prefetch, in 32-bit words
 _GRID_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 

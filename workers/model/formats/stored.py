@@ -46,7 +46,7 @@ class StoredMatrix:
 
 def unpacked(words: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` fields of each row, as uint8. A row is a stream of bits, the lowest first."""
-    fields, size = math.lcm(bits, 8) // bits, math.lcm(bits, 8) // 8  # so many fields fill so many bytes
+    fields, size = math.lcm(bits, 8) // bits, math.lcm(bits, 8) // 8  # the shortest run of whole bytes
     stream = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
     if spare := -stream.shape[1] % size:
         stream = torch.nn.functional.pad(stream, (0, spare))
