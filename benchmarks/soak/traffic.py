@@ -50,9 +50,7 @@ class Traffic:
     def __init__(self, server: Server, faults: Faults) -> None:
         self.outcomes = Counter[str]()
         self.reply_times: list[float] = []
-        self.salt = faults.salt(
-            "slow"
-        )  # slows the engine, or replies would end before a fault could cut them
+        self.salt = faults.salt("slow")  # or replies would end before a fault could cut them
         self._server = server
         self._lock = threading.Lock()
         self._excused = {CUT: (0.0, 0.0), TURNED_AWAY: (0.0, 0.0)}  # for requests begun in this span

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import httpx
+import httpx2
 import pytest
 
 from harness.clients import Call, status
@@ -142,7 +142,7 @@ def test_a_rollback_whose_ingress_no_longer_loads_leaves_the_newer_version_servi
 def test_expect_fingerprint_holds_back_an_edited_template(server, tiny_model, template):
     def prompt_tokens():
         body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
-        return httpx.post(f"{server.url}/v1/chat/completions", json=body).json()["usage"]["prompt_tokens"]
+        return httpx2.post(f"{server.url}/v1/chat/completions", json=body).json()["usage"]["prompt_tokens"]
 
     settings = SETTINGS | {"model": tiny_model, "chat_template": str(template)}
     settings["expect_fingerprint"] = LLM(tiny_model, chat_template=str(template)).system_fingerprint

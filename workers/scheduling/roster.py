@@ -9,9 +9,7 @@ class Roster:
     def __init__(self) -> None:
         self.running: dict[str, Sequence] = {}  # by id, oldest first
         self.waiting: dict[str, Sequence] = {}
-        self._queues: OrderedDict[str, deque[Sequence]] = (
-            OrderedDict()
-        )  # by group, in the order of their turns
+        self._queues = OrderedDict[str, deque[Sequence]]()  # by group, in the order of their turns
         self._slots_held: Counter[str] = Counter()
 
     def enqueue(self, sequence: Sequence, first: bool = False) -> None:

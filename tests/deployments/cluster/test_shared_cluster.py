@@ -94,9 +94,8 @@ def test_a_request_too_large_for_grpc_is_answered(server):
 
 def test_the_key_comes_from_the_ingress_and_not_from_the_builder(server):
     assert Call(server, headers={"authorization": "Bearer revoked"}).wait().status == 401
-    assert (
-        Call(server, **REPLY | {"max_tokens": -1}).wait().status == 400
-    )  # past the key, with no engine needed
+    # A 400 shows that the key was accepted, and needs no engine.
+    assert Call(server, **REPLY | {"max_tokens": -1}).wait().status == 400
 
 
 def test_from_zero_replicas_a_request_wakes_the_service(server):
