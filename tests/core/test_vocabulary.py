@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, decoders, models
 
 from harness.tokenizers import vocabulary_of
@@ -50,7 +51,7 @@ def test_the_size_is_the_smaller_of_tokenizer_and_model(tokenizer_named, tmp_pat
 
 def test_a_model_with_only_the_older_tokenizer_files(gpt2, tmp_path):
     for name in ("config.json", "vocab.json", "merges.txt"):
-        shutil.copy(open_checkpoint(HUB_NAMES["gpt2"]).folder / name, tmp_path)
+        shutil.copy(hf_hub_download(HUB_NAMES["gpt2"], name), tmp_path)
     assert Vocabulary.of(open_checkpoint(str(tmp_path))).digest == gpt2.digest
 
 

@@ -16,7 +16,7 @@ from tests.released.record import NAMES, RELEASED, SERVE_CONFIG, assert_released
 
 pytestmark = pytest.mark.released
 
-QUEUE = 4
+SLOTS, QUEUE = 8, 4
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def server(models, key_file):
         watermark_detect_route=True,
         max_model_len=CONTEXT,
         kv_cache_tokens=CONTEXT,
-        max_slots=8,
+        max_slots=SLOTS,
         max_queue=QUEUE,
         metrics_port=free_port(),
         environment={"RAY_metrics_report_interval_ms": "500"},
@@ -104,7 +104,7 @@ def test_every_released_metric_is_exported(server):
         fetch(server, "/v1/completions", body | {"n": 8, "max_tokens": 100})
     endless = body | {"n": 128, "max_tokens": 400, "stream": True}
     with ExitStack() as streams:
-        for _ in range(QUEUE + 2):
+        for _ in range(SLOTS + QUEUE + 2):
             with suppress(urllib.error.HTTPError):  # the 429, once the queue is full
                 streams.enter_context(send(server, "/v1/completions", endless))
 

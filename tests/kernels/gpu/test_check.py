@@ -89,7 +89,7 @@ class RepeatCountedOnce(Eager):
     ("kernels", "caught"),
     [
         (Eager, set()),
-        (BatchSizeMovesOneBit, {("matmul", UNSTEADY)}),
+        (BatchSizeMovesOneBit, {("matmul", UNSTEADY), ("quantized matmul", UNSTEADY)}),
         (PaddingLeaks, {("activate", UNSTEADY)}),
         (LastColumnUnwritten, {("soft cap", WRONG)}),
         (WrongEpsilon, {("norm", WRONG)}),
