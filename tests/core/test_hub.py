@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 import shutil
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -13,6 +15,7 @@ import pytest
 from huggingface_hub import constants
 
 from harness.gguf_files import Types, write_gguf
+from harness.servers import COMMAND, free_port
 from sameseed.core.checkpoint import hub as client
 from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.errors import SetupError
@@ -133,6 +136,18 @@ def test_a_cold_start_waits_for_a_silent_hub(hub, monkeypatch):
     monkeypatch.setattr(client, "TIMEOUT", 0.5)
     hub.status = lambda path: SILENT if hub.now == 0 else 200
     assert open_checkpoint(MODEL).revision == FIRST
+
+
+def test_the_warning_of_a_failing_hub_follows_log_format(hub, tmp_path):
+    hub.status = lambda path: 503
+    command = [*COMMAND, "serve", MODEL, "--log-format", "json", "--port", str(free_port())]
+    environment = os.environ | {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": str(tmp_path)}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as server:
+        lines = [server.stderr.readline() for _ in range(2)]
+        server.terminate()
+    fetching, warning = map(json.loads, lines)
+    assert (fetching["level"], warning["level"]) == ("INFO", "WARNING")
+    assert "Trying again" in warning["message"]
 
 
 @pytest.mark.parametrize(("status", "waits"), [(503, True), (403, False)])

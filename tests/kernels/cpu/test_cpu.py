@@ -1,11 +1,14 @@
 """The CPU kernels against the reference, and the machinery that runs them."""
 
+import pickle
 from dataclasses import replace
 
+import numba
 import pytest
 import torch
 
 from sameseed.kernels.cpu import NumbaKernels
+from sameseed.kernels.cpu.jit import launch
 from sameseed.kernels.operands import Norm
 from sameseed.kernels.reference import ReferenceKernels
 from sameseed.workers.check.attention import AttentionTrial, WindowTrial
@@ -69,3 +72,17 @@ def test_a_replayed_step_keeps_its_order_on_more_threads_than_cores():
 def test_a_tensor_that_a_kernel_would_misread_is_refused(x):
     with pytest.raises(TypeError, match="logits must be"):
         NumbaKernels(1).soft_cap(x, 1.0)
+
+
+def test_the_cache_of_another_release_is_not_read(tmp_path, monkeypatch):
+    def kernel():
+        pass
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    launch.compile_cached(kernel)
+    (index,) = tmp_path.rglob("*.nbi")
+    index.write_bytes(pickle.dumps(numba.__version__) + b"ca_module_that_moved\nStruct\n.")
+    with pytest.raises(ModuleNotFoundError):
+        launch.compile_cached(kernel)
+    monkeypatch.setattr(launch, "_sources_digest", lambda: "edited")
+    assert launch.compile_cached(kernel).address
