@@ -25,8 +25,8 @@ def choose_kernels(settings: Settings, integer_coded: bool = False) -> Kernels:
         raise SetupError("threads is a setting of the numba kernels, and the triton kernels are in use")
     if settings.activations not in ("auto", settings.dtype):
         raise SetupError(
-            f"activations is {settings.activations}, but the triton kernels compute in the type that dtype"
-            " names: set that instead"
+            f"activations is {settings.activations}, but the triton kernels always compute in the type that"
+            " dtype names: leave activations as auto"
         )
     return _triton_kernels(device)
 
@@ -35,7 +35,10 @@ def _rounding(settings: Settings, integer_coded: bool) -> Rounding:
     if settings.activations == "auto":
         return "int8" if integer_coded else "float32"
     if settings.activations == "int8" and not integer_coded:
-        raise SetupError("activations is int8, but no weight is quantized to integers: set quantize too")
+        raise SetupError(
+            "activations is int8, but no weight is quantized to integers: for an unquantized model, set"
+            " quantize too"
+        )
     return settings.activations
 
 

@@ -38,7 +38,8 @@ def read_schemes(config: Json, folder: Path) -> tuple[Scheme, ...]:
     if not content:
         return ()
     try:
-        method = checked(content, _Method, source).quant_method
+        stated = checked(content, _Method, source)
+        method = stated.quant_method or ("modelopt" if stated.quant_algo else "")
         _require("quant_method", method, _METHODS)
         fields, schemes = _METHODS[method]
         return tuple(dict.fromkeys(schemes(checked(content, fields, source))))
@@ -73,6 +74,7 @@ def _block(field: str, height: int, width: int | None) -> tuple[int, int]:
 
 class _Method(Struct):
     quant_method: str = ""
+    quant_algo: str | None = None  # only ModelOpt writes it, and some versions write no method
 
 
 class _WeightArguments(Struct):

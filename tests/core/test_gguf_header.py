@@ -58,6 +58,8 @@ def test_sampling_defaults_end_tokens_and_named_templates(write, caplog):
         "general.sampling.temp": 0.7,
         "general.sampling.top_k": 20,
         "general.sampling.mirostat": 2,
+        "general.sampling.xtc_probability": 0.0,
+        "general.sampling.penalty_last_n": 64,
         "tokenizer.ggml.eot_token_id": 1,
         "tokenizer.chat_template.tool_use": "{{ tools }}",
     }
@@ -65,7 +67,7 @@ def test_sampling_defaults_end_tokens_and_named_templates(write, caplog):
     assert model.generation.sampling == {"temperature": 0.7, "top_k": 20}
     assert model.vocabulary.end_tokens == {0, 1, 2}  # by its name, as eot, and as eos
     assert (model.template.source, model.template.has_tools) == (CHATML, True)
-    assert "not applied: general.sampling.mirostat" in caplog.text
+    assert "not applied: general.sampling.mirostat, general.sampling.penalty_last_n." in caplog.text
 
 
 def test_a_damaged_template_is_named(write, caplog):
@@ -103,7 +105,7 @@ def test_a_folder_of_gguf_files_is_told_from_a_model(write, tmp_path):
         ({"llama.rope.scaling.type": "longrope"}, "longrope"),
         ({"llama.rope.scaling.yarn_log_multiplier": 0.1}, "yarn_log_multiplier"),
         ({"tokenizer.ggml.pre": "novel"}, "pre is 'novel'"),
-        ({"tokenizer.ggml.pre": None}, "pre is None"),
+        ({"tokenizer.ggml.pre": None}, "lacks pre.*convert it"),
         ({"tokenizer.ggml.model": "t5"}, "'t5' is not supported"),
         ({"tokenizer.ggml.token_type": [1]}, "token_type has 1 items"),
         ({"tokenizer.ggml.eos_token_id": 9999}, "eos_token_id is 9999"),

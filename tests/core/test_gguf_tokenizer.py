@@ -77,6 +77,25 @@ def test_added_tokens_stay_whole_and_the_filling_is_dropped(with_keys, tmp_path)
     assert (ours.pieces, ours.special) == (theirs.pieces, theirs.special)
 
 
+@pytest.mark.parametrize("role", ["padding", "unknown", "bos"])
+def test_ordinary_text_stays_text_when_a_role_points_at_it(with_keys, role):
+    original, text = reasoning_tokenizer(), "Hello!! if (a != b) yes!"
+    keys = {f"tokenizer.ggml.{role}_token_id": original.convert_tokens_to_ids("!")}
+    checkpoint = with_keys(tokenizer_keys(original) | keys)
+    assert (ids := checkpoint.load_tokenizer().encode(text)) == original.encode(text)
+    assert checkpoint.load_tokenizer().decode(ids, skip_special_tokens=True) == text
+
+
+def test_turn_markers_that_are_typed_as_text_are_still_markers(with_keys):
+    original, text = reasoning_tokenizer(), "<|im_start|>a<|im_end|>"
+    start, _, end = ids = original.encode(text)
+    keys = tokenizer_keys(original) | {"tokenizer.ggml.eos_token_id": 0}
+    keys["tokenizer.ggml.token_type"][start] = keys["tokenizer.ggml.token_type"][end] = 1
+    checkpoint = with_keys(keys)
+    assert checkpoint.load_tokenizer().encode(text) == ids
+    assert end in Vocabulary.of(checkpoint).end_tokens
+
+
 @pytest.mark.parametrize(("pre", "composes", "whole"), [("qwen2", True, False), ("llama-bpe", False, True)])
 def test_what_the_name_of_the_splitting_implies(with_keys, pre, composes, whole):
     keys = tokenizer_keys(reasoning_tokenizer(), pre)

@@ -30,6 +30,8 @@ class QuantizedTrial(Trial):
             ),
             self.form(self.codes(0, 16), [(16, half), (whole_row, single)], table=UNEVEN_TABLE),
             self.form(self.codes(-128, 128), [(96, brain)], [(96, half), (96, brain)], order=shuffled),
+            self.form(self.codes(-127, 128), [(32, half)]),
+            self.form(self.codes(-32, 32), [(16, half), (256, half)]),
             self.form(self.codes(-16, 16), [(16, single)], [(16, half)]),
             self.form(float8.to(torch.float8_e4m3fn), [(128, single)]),
         ]

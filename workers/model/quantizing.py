@@ -13,7 +13,7 @@ from sameseed.workers.model.formats.integers import INT4
 from sameseed.workers.model.weights import Weights, is_transposed
 
 BITS = {"int8": 8, "int4": 4}
-_VOCABULARY = re.compile(r"(embed_tokens|wte|lm_head)\.")  # 4 bits cost these the most quality
+_VOCABULARY = re.compile(r"(embed_tokens|wte|lm_head)\.")  # kept at 8 bits, since they suffer most at 4
 _POSITIONS = "wpe.weight"  # small, and never multiplied
 _CHUNK = 2**18  # weights at a time, so that the float32 copy stays in the cache
 

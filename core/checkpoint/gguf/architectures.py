@@ -43,12 +43,12 @@ class _Keys(Struct, kw_only=True):
 
 
 class _Scaling(Struct, forbid_unknown_fields=True):
-    """The keys under `rope.scaling`, each of which changes the model's arithmetic."""
+    """The keys under `rope.scaling`. An unknown one is refused, since it may change the arithmetic."""
 
     type: Literal["none", "linear", "yarn"] = "linear"
     factor: NotNegative = 0.0
     original_context_length: Size | None = None
-    yarn_attn_factor: Positive | None = None
+    yarn_attn_factor: Positive | None = None  # not applied: it holds either of two config fields
     yarn_beta_fast: Positive | None = None
     yarn_beta_slow: Positive | None = None
     yarn_truncate: bool | None = None
@@ -92,6 +92,7 @@ class Architecture:
     paired_rotary: bool = False  # the rows of a query or key head alternate between its two halves
     offset_norms: bool = False  # the norms' weights have the family's offset added
     transposed: bool = False  # the layers' matrices were [inputs, outputs]
+    needed_keys: tuple[str, ...] = ()  # whose usual default would be wrong for it
 
 
 ARCHITECTURES = {
@@ -99,7 +100,7 @@ ARCHITECTURES = {
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
     "gemma2": Architecture("gemma2", _gemma2, offset_norms=True),
-    "gemma3": Architecture("gemma3_text", _gemma3, offset_norms=True),
+    "gemma3": Architecture("gemma3_text", _gemma3, offset_norms=True, needed_keys=("rope.freq_base",)),
     "gpt2": Architecture("gpt2", transposed=True),
 }
 
@@ -119,6 +120,9 @@ def config_of(header: Header, path: Path) -> Json:
     keys = checked(header.under(name), _Keys, f"{path}: {name}")
     if keys.experts:
         raise SetupError(f"{path}: {name}.expert_count: a mixture of experts is not supported")
+    for key in ARCHITECTURES[name].needed_keys:
+        if f"{name}.{key}" not in header.keys:
+            raise SetupError(f"{path} lacks the key {name}.{key}: use a file that llama.cpp converted")
     for needed in ("token_embd.weight", f"blk.{keys.layers - 1}.attn_norm.weight"):
         if needed not in header.tensors:
             raise SetupError(f"{path} lacks the tensor {needed}")
@@ -174,7 +178,6 @@ def _rope(keys: _Keys, scaling: _Scaling) -> Json:
     if rope["rope_type"] == "yarn":
         rope |= {
             "original_max_position_embeddings": scaling.original_context_length or keys.context,
-            "attention_factor": scaling.yarn_attn_factor,
             "beta_fast": scaling.yarn_beta_fast,
             "beta_slow": scaling.yarn_beta_slow,
             "truncate": scaling.yarn_truncate,

@@ -27,7 +27,13 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-_OTHER_SAMPLERS = ("mirostat", "xtc_probability")
+# The keys that are not applied, with the values under which that changes nothing.
+_UNAPPLIED = {
+    "general.sampling.mirostat": (0,),
+    "general.sampling.xtc_probability": (0,),
+    "general.sampling.penalty_last_n": (-1,),
+    "{architecture}.rope.scaling.yarn_attn_factor": (),
+}
 
 
 @dataclass(frozen=True)
@@ -67,8 +73,9 @@ class GgufCheckpoint(Checkpoint):
         return {}
 
     def warnings(self) -> Iterator[str]:
-        sampling = self.parts.header.under("general.sampling")
-        if ignored := [f"general.sampling.{name}" for name in _OTHER_SAMPLERS if sampling.get(name)]:
+        keys = self.parts.header.keys
+        neutral = {key.format(architecture=self.architecture): values for key, values in _UNAPPLIED.items()}
+        if ignored := [key for key in neutral if key in keys and keys[key] not in neutral[key]]:
             yield f"{self.path}: these are not applied: {', '.join(ignored)}."
 
     @cached_property

@@ -63,6 +63,7 @@ SPLITTINGS = {
 }
 # The converter keeps only one of generation_config.json's end tokens, so the others are known by name.
 _END_TOKENS = ("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>")
+_MARKERS = {*_END_TOKENS, "<|im_start|>", "<start_of_turn>"}  # which some exporters type as ordinary text
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ADDED = (*_SPECIAL, TokenType.USER_DEFINED)
 
@@ -87,6 +88,8 @@ class StoredTokenizer(Struct, kw_only=True):
     def __post_init__(self) -> None:
         if self.model not in ("gpt2", "llama"):
             raise ValueError(f"the model {self.model!r:.80} is not supported; these are: gpt2, llama")
+        if self.model == "gpt2" and self.pre is None:
+            raise ValueError("it lacks pre, which says how to split text: convert it with a newer llama.cpp")
         if self.model == "gpt2" and self.pre not in SPLITTINGS:
             raise ValueError(
                 f"pre is {self.pre!r:.80}, so how to split text is not known. "
@@ -102,24 +105,34 @@ class StoredTokenizer(Struct, kw_only=True):
         for name in self.__struct_fields__:
             if name.endswith("_id") and (getattr(self, name) or 0) >= len(self.tokens):
                 raise ValueError(f"{name} is {getattr(self, name)}, and there are {len(self.tokens)} tokens")
+        self._retype_markers()
+
+    def _retype_markers(self) -> None:
+        used = (self.eos_token_id, self.bos_token_id if self.add_bos_token else None)
+        for token, text in enumerate(self.tokens):
+            if (text in _MARKERS or token in used) and self.token_type[token] == TokenType.NORMAL:
+                self.token_type[token] = TokenType.CONTROL
 
     def named_tokens(self) -> dict[str, str]:
-        """By their names in tokenizer_config.json."""
+        """By their names in tokenizer_config.json.
+
+        An id may point at ordinary text, such as `!`. Naming that would drop it from replies.
+        """
         ids = {
             "bos_token": self.bos_token_id,
             "eos_token": self.eos_token_id,
             "unk_token": self.unknown_token_id,
             "pad_token": self.padding_token_id,
         }
-        return {name: self.tokens[token] for name, token in ids.items() if token is not None}
+        return {
+            name: self.tokens[token]
+            for name, token in ids.items()
+            if token is not None and self.token_type[token] != TokenType.NORMAL
+        }
 
     def end_tokens(self) -> list[int]:
         stated = {self.eos_token_id, self.eot_token_id, self.eom_token_id}
-        return [
-            token
-            for token, (text, kind) in enumerate(zip(self.tokens, self.token_type, strict=True))
-            if token in stated or (text in _END_TOKENS and kind in _ADDED)
-        ]
+        return [token for token, text in enumerate(self.tokens) if token in stated or text in _END_TOKENS]
 
 
 def read_tokenizer(header: Header, path: Path) -> StoredTokenizer:
@@ -168,7 +181,7 @@ def _byte_level(stored: StoredTokenizer, tokens: list[str], splitting: _Splittin
 
 def _sentencepiece(stored: StoredTokenizer, tokens: list[str]) -> Tokenizer:
     ids = _ids(tokens)
-    unknown = stored.named_tokens().get("unk_token")
+    unknown = None if stored.unknown_token_id is None else stored.tokens[stored.unknown_token_id]
     merges = _merges(stored, ids)
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     prepend = [normalizers.Prepend("▁")] if stored.add_space_prefix else []

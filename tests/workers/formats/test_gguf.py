@@ -8,8 +8,10 @@ import torch
 from harness.checkpoints import tiny_checkpoint
 from harness.gguf_files import Types, write_gguf
 from sameseed import LLM
+from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.checkpoint.gguf import header
 from sameseed.core.errors import SetupError
+from sameseed.kernels.cpu import NumbaKernels
 from sameseed.workers.model.formats import gguf_blocks
 from tests.support.engines import load
 from tests.support.reference import assert_logits_match
@@ -42,8 +44,7 @@ def test_any_bytes_give_the_librarys_weights_bit_for_bit(name, monkeypatch):
     finite = expected.isfinite()
     assert finite.float().mean() > 0.9
     assert torch.equal(matrix.dequantized().view(torch.int32)[finite], expected.view(torch.int32)[finite])
-    held = matrix.codes.numel() // (2 if matrix.coding.table else 1)
-    held += sum(grid.values.nbytes for grid in matrix.coding.grids)
+    held = NumbaKernels(1).pack(matrix).nbytes
     assert held <= data.nbytes * (1.2 if "4" in name or "8" in name else 2.4)
 
 
@@ -71,6 +72,20 @@ def test_an_unquantized_file_chats_as_its_folder_does(tmp_path, family, kind):
         LLM(str(model)).chat([{"role": "user", "content": "Hi"}], **asked) for model in (path, folder)
     )
     assert (ours.text, ours.token_ids) == (theirs.text, theirs.token_ids)
+
+
+def test_gemma3_without_its_rope_base_is_refused(tmp_path):
+    folder = tiny_checkpoint(tmp_path, "gemma3_text", **SIZES | FAMILIES["gemma3"][1])
+    path = write_gguf(folder, tmp_path / "model.gguf", keys={"gemma3.rope.freq_base": None})
+    with pytest.raises(SetupError, match=r"lacks the key gemma3\.rope\.freq_base"):
+        load(path)
+
+
+def test_yarns_ambiguous_factor_is_not_applied(tmp_path):
+    folder = tiny_checkpoint(tmp_path, "llama", **SIZES | FAMILIES["llama-yarn"][1])
+    path = write_gguf(folder, tmp_path / "model.gguf", keys={"llama.rope.scaling.yarn_attn_factor": 0.5})
+    assert_logits_match(path, folder, activations="float32")
+    assert "not applied: llama.rope.scaling.yarn_attn_factor" in next(open_checkpoint(str(path)).warnings())
 
 
 def vector(*values):

@@ -244,10 +244,12 @@ def test_gpt2_whose_dense_matrices_are_transposed(tmp_path):
     assert_logits_match(*quantized_copy(source, tmp_path, Gptq()), activations="float32")
 
 
-def test_modelopt_may_have_its_config_in_a_file_of_its_own(llama, tmp_path):
+def test_modelopt_may_have_its_config_in_a_file_of_its_own_or_name_no_method(llama, tmp_path):
     folder, _ = quantized_copy(llama, tmp_path, ModelOpt())
     expected = load(folder).complete([request([5, 6, 7], logprobs=3)])
     edit_config(folder, quantization_config=None)
     content = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4", "group_size": 16}}
     (folder / "hf_quant_config.json").write_text(json.dumps(content))
+    assert load(folder).complete([request([5, 6, 7], logprobs=3)]) == expected
+    edit_config(folder, quantization_config={"quant_algo": "NVFP4", "quant_library": "modelopt"})
     assert load(folder).complete([request([5, 6, 7], logprobs=3)]) == expected

@@ -9,12 +9,13 @@ import torch
 from numpy.typing import NDArray
 
 from sameseed.kernels.quantized import Coding, Grid, Quantized
+from sameseed.workers.model.formats.floats import DOUBLED_FP4
+from sameseed.workers.model.formats.integers import INT4
 
 Array = NDArray[Any]
 
-_UNSIGNED, _SIGNED = tuple(range(16)), tuple(range(-8, 8))
+_UNSIGNED = tuple(range(16))
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_TWICE_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 _BLOCKS_AT_ONCE = 8192  # so that the temporary arrays stay small
 
 
@@ -73,7 +74,7 @@ def _k_offset(b: Array) -> list[Array]:
 
 TYPES = {
     "Q8_0": _Type("d2 q32", lambda b: b["q"].view(np.int8)),
-    "Q4_0": _Type("d2 q16", _nibbles, _SIGNED),
+    "Q4_0": _Type("d2 q16", _nibbles, INT4),
     "Q4_1": _Type("d2 m2 q16", _nibbles, _UNSIGNED, offset=lambda b: [b["m"]]),
     "Q5_0": _Type("d2 h4 q16", lambda b: _joined(_nibbles(b), _bits(b["h"], 1, 1), 16)),
     "Q5_1": _Type(
@@ -89,7 +90,7 @@ TYPES = {
     "Q3_K": _Type(
         "h32 q64 s8 t4 d2",
         lambda b: (_bits(b["q"], 2, 32) | _bits(b["h"], 1, 32) << 2) + 4,  # -4 to 3, in the table
-        _SIGNED,
+        INT4,
         scale=lambda b: [_joined(_bits(b["s"], 4, 8), _bits(b["t"], 2, 4), 32), b["d"]],
     ),
     "Q4_K": _Type("d2 m2 s12 q128", lambda b: _bits(b["q"], 4, 32), _UNSIGNED, _k_scale, _k_offset),
@@ -111,7 +112,7 @@ TYPES = {
         _IQ4,
         scale=lambda b: [_joined(_bits(b["s"], 4, 1), _bits(b["t"], 2, 1), 32), b["d"]],
     ),
-    "MXFP4": _Type("e1 q16", _nibbles, _TWICE_FP4, lambda b: [_half_power(b)], grid_type=torch.bfloat16),
+    "MXFP4": _Type("e1 q16", _nibbles, DOUBLED_FP4, lambda b: [_half_power(b)], grid_type=torch.bfloat16),
 }
 
 

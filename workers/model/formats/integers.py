@@ -107,7 +107,7 @@ def _quantized(
     offset: tuple[Grid, ...] = ()
     if zeros is not None and zeros.any():
         offset = (stored.grid(-zeros.half(), scheme.block), scale)
-        if scales.dtype == torch.float32:  # then the product is smaller than its two factors
+        if scales.dtype == torch.float32:  # one grid of products then takes fewer bytes than two grids
             offset = (stored.grid(-zeros.float() * scales, scheme.block),)
     if order is not None:
         values = values.index_select(1, order)
