@@ -22,11 +22,21 @@ _STREAM_HEADERS = {
     "x-accel-buffering": "no",  # or nginx buffers the events
 }
 _MAX_NAMED_FIELDS = 16
+_SLICE_BYTES = 1 << 20
+_SLICE_SECONDS = 0.01  # Serve's `send` never waits for the proxy, so slices sent faster would pile up
 
 
 def json_response(value: Any, unknown_fields: list[str] | None = None) -> Response:
     body = value if isinstance(value, bytes) else wire.encode(value)
-    return Response(body, headers=_unknown_fields_header(unknown_fields or []), media_type="application/json")
+    return _JsonResponse(body, headers=_unknown_fields_header(unknown_fields or []))
+
+
+class _JsonResponse(Response):
+    media_type = "application/json"
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await _send_in_slices(send, bytes(self.body), more=False)
 
 
 async def read_body(request: Request, service: Service) -> bytes:
@@ -67,7 +77,17 @@ async def _stream(exchange: Exchange, send: Send) -> None:
     raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
     await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
     async for data in exchange.events():
-        await send({"type": "http.response.body", "body": data, "more_body": not exchange.answer.done})
+        await _send_in_slices(send, data, more=not exchange.answer.done)
+
+
+async def _send_in_slices(send: Send, data: bytes, more: bool) -> None:
+    """Serve makes about four copies of each message on its way to the client, so none may be large."""
+    for start in range(0, len(data), _SLICE_BYTES):
+        if start:
+            await asyncio.sleep(_SLICE_SECONDS)
+        end = start + _SLICE_BYTES
+        message = {"type": "http.response.body", "body": data[start:end]}
+        await send(message | {"more_body": more or end < len(data)})
 
 
 async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:

@@ -92,7 +92,7 @@ class Choice:
         return self._segments[0]
 
     def forget(self) -> None:
-        """Free what a stream has sent. `whole` must not be called afterwards."""
+        """Free what has been written. `whole` must not be called afterwards."""
         self._segments, self.prompt_logprobs = [], []
 
     def push(self, output: Output) -> Segment | None:

@@ -31,6 +31,8 @@ class Exchange:
         self._check_done()
         body = await asyncio.to_thread(lambda: wire.encode(self.dialect.whole(self.answer)))
         self.limits.count_written(body)
+        for choice in self.answer.choices:
+            choice.forget()  # sending the body takes memory too
         return body
 
     async def events(self) -> AsyncIterator[bytes]:
