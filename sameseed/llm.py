@@ -126,9 +126,12 @@ class LLM:
         call = asyncio.run_coroutine_threadsafe(self._answer(query), self._loop)
         try:
             with fields.errors_in_client_spelling():
-                return [_reply(choice) for choice in call.result().choices]
+                answer = call.result()
         finally:
             call.cancel()  # after Ctrl-C, this takes the requests out of the engine
+        if unenforced := answer.unenforced_keywords:
+            warnings.warn(f"Schema keywords that are not enforced: {', '.join(unenforced)}", stacklevel=3)
+        return [_reply(choice) for choice in answer.choices]
 
     async def _answer(self, query: Query) -> Answer:
         async with self._service.generate(query, Delivery(), new_request_id()) as (answer, generation):

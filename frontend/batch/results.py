@@ -1,6 +1,5 @@
 """The lines of an output file: OpenAI's batch results."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from http import HTTPStatus
@@ -12,6 +11,7 @@ from sameseed.core.errors import RequestError
 from sameseed.frontend.batch.lines import Line
 from sameseed.frontend.body import wire
 from sameseed.frontend.dialects.base import error_body
+from sameseed.frontend.service.exchange import Notices
 
 ID_PREFIX = "batch_req_"
 
@@ -40,11 +40,14 @@ class Result:
 
 
 def make_result(
-    line: Line, status: int, body: bytes, request_id: str | None = None, unknown_fields: Sequence[str] = ()
+    line: Line, status: int, body: bytes, request_id: str | None = None, notices: Notices | None = None
 ) -> Result:
-    response: wire.Json = {"status_code": status, "request_id": request_id, "body": Raw(body)}
-    if unknown_fields:
-        response["unknown_fields"] = unknown_fields
+    response: wire.Json = {
+        "status_code": status,
+        "request_id": request_id,
+        "body": Raw(body),
+        **(notices or {}),
+    }
     error = None if status == HTTPStatus.OK else _error(line, body)
     result = {"id": f"{ID_PREFIX}{line.number}", "custom_id": line.custom_id, "response": response}
     data = wire.encode(result | {"error": error}) + b"\n"

@@ -18,7 +18,7 @@ from typing import Literal, NamedTuple
 
 from sameseed.core.tokens.grammar_errors import explain
 
-Job = Literal["check", "from_gbnf"]  # the functions of `trial_process`
+Job = Literal["check", "from_gbnf", "unsupported"]  # the functions of `trial_process`
 
 
 class Caps(NamedTuple):
@@ -32,7 +32,7 @@ REMEMBERED_VERDICTS = 1024
 
 
 class Verdict(NamedTuple):
-    lark: str = ""  # the result of `from_gbnf`
+    text: str = ""  # the result of `from_gbnf` or `unsupported`
     error: str = ""
 
 
@@ -105,9 +105,9 @@ class _Child:
                 with suppress(BrokenPipeError, EOFError, pickle.UnpicklingError):
                     pickle.dump((job, text), process.stdin)
                     process.stdin.flush()
-                    lark, error = pickle.load(process.stdout)
+                    result, error = pickle.load(process.stdout)
                     self._process = process if keep else None
-                    return Verdict(lark, explain(error))
+                    return Verdict(result, explain(error))
             finally:
                 if self._process is None:
                     process.communicate()  # closes the pipe, at which the process exits

@@ -60,9 +60,16 @@ def check(grammar: str) -> tuple[str, str]:
     return "", ""
 
 
+def unsupported(schemas: str) -> tuple[str, str]:
+    """Those of some JSON schemas, one on each line, that llguidance refuses. Then no error."""
+    grammars = {line: LLMatcher.grammar_from_lark(f"start: %json {line}") for line in schemas.splitlines()}
+    refused = [line for line in grammars if LLMatcher.validate_grammar_with_warnings(grammars[line])[0]]
+    return "\n".join(refused), ""
+
+
 def serve(seconds: float) -> None:
     """Answer each job from the parent, until the parent closes the pipe or dies."""
-    jobs = {"from_gbnf": from_gbnf, "check": check}
+    jobs = {"from_gbnf": from_gbnf, "check": check, "unsupported": unsupported}
     with suppress(EOFError, BrokenPipeError):
         while True:
             job, text = pickle.load(sys.stdin.buffer)

@@ -13,7 +13,7 @@ from sameseed.core.errors import RequestError
 from sameseed.frontend.body import wire
 from sameseed.frontend.dialects.base import Dialect
 from sameseed.frontend.http.request_log import LogEntry
-from sameseed.frontend.service.exchange import Exchange
+from sameseed.frontend.service.exchange import Exchange, Notices
 from sameseed.frontend.service.service import Reader, Service
 
 _STREAM_HEADERS = {
@@ -21,14 +21,14 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # or nginx buffers the events
 }
-_MAX_NAMED_FIELDS = 16
+_MAX_NAMES_IN_A_HEADER = 32
 _SLICE_BYTES = 1 << 20
 _SLICE_SECONDS = 0.01  # Serve's `send` never waits for the proxy, so slices sent faster would pile up
 
 
-def json_response(value: Any, unknown_fields: list[str] | None = None) -> Response:
+def json_response(value: Any, notices: Notices | None = None) -> Response:
     body = value if isinstance(value, bytes) else wire.encode(value)
-    return _JsonResponse(body, headers=_unknown_fields_header(unknown_fields or []))
+    return _JsonResponse(body, headers=_notice_headers(notices or {}))
 
 
 class _JsonResponse(Response):
@@ -69,11 +69,11 @@ class GeneratedResponse(Response):
             if exchange.dialect.delivery.stream:
                 await _stream(exchange, send)
             else:
-                await json_response(await exchange.whole(), exchange.unknown_fields)(scope, receive, send)
+                await json_response(await exchange.whole(), exchange.notices)(scope, receive, send)
 
 
 async def _stream(exchange: Exchange, send: Send) -> None:
-    headers = _STREAM_HEADERS | _unknown_fields_header(exchange.unknown_fields)
+    headers = _STREAM_HEADERS | _notice_headers(exchange.notices)
     raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
     await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
     async for data in exchange.events():
@@ -109,6 +109,11 @@ async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) ->
         task.result()
 
 
-def _unknown_fields_header(unknown_fields: list[str]) -> dict[str, str]:
-    names = [quote(name[:64], safe="") for name in unknown_fields[:_MAX_NAMED_FIELDS]]
-    return {"x-sameseed-unknown-fields": ", ".join(names)} if names else {}
+def _notice_headers(notices: Notices) -> dict[str, str]:
+    return {
+        f"x-sameseed-{kind.replace('_', '-')}": ", ".join(
+            quote(name[:64], safe="") for name in names[:_MAX_NAMES_IN_A_HEADER]
+        )
+        for kind, names in notices.items()
+        if names
+    }

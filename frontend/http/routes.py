@@ -136,7 +136,8 @@ async def _generate(service: Service, dialect: Reader[Dialect], request: Request
 async def _compute(service: Service, reader: Reader[Any], request: Request) -> Response:
     body = await read_body(request, service)
     result, unknown_fields = await service.read(reader, body)
-    return json_response(await service.in_thread(len(body), wire.encode, result), unknown_fields)
+    encoded = await service.in_thread(len(body), wire.encode, result)
+    return json_response(encoded, {"unknown_fields": unknown_fields})
 
 
 async def _ready(service: Service, request: Request) -> Response:

@@ -42,6 +42,12 @@ def tool_grammar(
     return call_grammar(conversation, tool_format, value, vocabulary)
 
 
+def format_schema(options: RequestOptions) -> Json | None:
+    """The JSON schema that the reply must fit, if it has one."""
+    kind, value, _ = _wanted(options)
+    return value if kind == "json" else None
+
+
 def _wanted(options: RequestOptions) -> tuple[str | None, Any, str]:
     """The kind of constraint, its value, and the field that asked for it."""
     schema = _schema_of(options.response_format)

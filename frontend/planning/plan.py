@@ -12,6 +12,7 @@ from sameseed.frontend.chat.call_grammar import is_special
 from sameseed.frontend.chat.conversation import Conversation
 from sameseed.frontend.chat.formats import HERMES, ToolFormat
 from sameseed.frontend.planning.constraint import format_grammar, tool_grammar
+from sameseed.frontend.planning.leniency import lenient_grammar
 from sameseed.frontend.planning.model import ServedModel
 from sameseed.frontend.planning.prompts import PromptEncoder
 from sameseed.frontend.planning.query import Query, RequestOptions
@@ -24,6 +25,7 @@ class RequestPlan:
     requests: list[Request]  # the first prompt's choices, then the second's, and so on
     tool_format: ToolFormat | None = None  # set if the reply may call tools
     tool_names: set[str] = field(default_factory=set)
+    unenforced_keywords: list[str] = field(default_factory=list)  # of schemas that are not strict
 
 
 def make_plan(
@@ -44,20 +46,25 @@ def make_plan(
         tool_format = _tool_format(conversation, model)
         shared = replace(
             shared,
-            grammar=tool_grammar(options, conversation, tool_format, model.vocabulary),
             # The call parser looks for the start marker in the text, so it must not be skipped.
             skip_special_tokens=options.skip_special_tokens
             and not is_special(tool_format.start, model.vocabulary),
         )
-    else:
-        shared = replace(shared, grammar=format_grammar(options))
+    grammar, unenforced = lenient_grammar(query, lambda each: _grammar(each, tool_format, model))
+    shared = replace(shared, grammar=grammar)
 
     requests: list[Request] = []
     for prompt in prompts:
         request = _for_prompt(shared, prompt, query, model)
         for seed in choice_seeds(options.seed, options.n):
             requests.append(replace(request, id=f"{request_id}-{len(requests)}", seed=seed))
-    return RequestPlan(request_id, query, requests, tool_format, names)
+    return RequestPlan(request_id, query, requests, tool_format, names, unenforced)
+
+
+def _grammar(query: Query, tool_format: ToolFormat | None, model: ServedModel) -> str | None:
+    if query.conversation and tool_format:
+        return tool_grammar(query.options, query.conversation, tool_format, model.vocabulary)
+    return format_grammar(query.options)
 
 
 def _check_lengths(query: Query) -> None:

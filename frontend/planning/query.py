@@ -25,7 +25,7 @@ class NamedSchema(Struct, frozen=True):
     schema: dict[str, Any] | None = None
     name: str | None = None
     description: str | None = None
-    strict: bool | None = None  # a schema is always enforced
+    strict: bool | None = None  # refuse the schema unless all of it can be enforced
 
 
 class ResponseFormat(Struct, frozen=True, forbid_unknown_fields=True):

@@ -156,6 +156,7 @@ class Answer:
             f"{plan.request_id}-{plan.requests[0].seed}"  # some clients keep only the id, so add the seed
         )
         self.fingerprint = ""  # known once an engine has admitted the requests
+        self.unenforced_keywords = plan.unenforced_keywords
         self.choices = [
             Choice(index, request, plan, vocabulary) for index, request in enumerate(plan.requests)
         ]

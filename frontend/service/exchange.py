@@ -1,7 +1,7 @@
 """Writes an admitted request's outputs as a JSON body or as server-sent events."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 
@@ -13,6 +13,9 @@ from sameseed.frontend.reply.answer import Answer
 from sameseed.frontend.service.backend import Generation
 from sameseed.frontend.service.limits import Limits
 
+# What was ignored in a request that was served all the same: for each kind, the names.
+Notices = Mapping[str, Sequence[str]]
+
 
 @dataclass(frozen=True)
 class Exchange:
@@ -23,6 +26,14 @@ class Exchange:
     generation: Generation
     unknown_fields: list[str]
     limits: Limits
+
+    @property
+    def notices(self) -> Notices:
+        kinds = {
+            "unknown_fields": self.unknown_fields,
+            "unenforced_keywords": self.answer.unenforced_keywords,
+        }
+        return {kind: names for kind, names in kinds.items() if names}
 
     async def whole(self) -> bytes:
         async for outputs in self.generation:

@@ -30,7 +30,7 @@ from sameseed.frontend.planning.plan import RequestPlan, make_plan
 from sameseed.frontend.planning.query import Query
 from sameseed.frontend.reply.answer import Answer
 from sameseed.frontend.service.backend import Backend, Generation
-from sameseed.frontend.service.exchange import Exchange
+from sameseed.frontend.service.exchange import Exchange, Notices
 from sameseed.frontend.service.limits import Limits
 
 logger = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class BufferedResponse(NamedTuple):
     status: int
     body: bytes
     request_id: str
-    unknown_fields: list[str]
+    notices: Notices
 
 
 class Service:
@@ -100,11 +100,11 @@ class Service:
                 partial(_read_batch_line, DIALECTS[url]), body, request_id, may_stream=False
             ) as exchange:
                 return BufferedResponse(
-                    HTTPStatus.OK.value, await exchange.whole(), request_id, exchange.unknown_fields
+                    HTTPStatus.OK.value, await exchange.whole(), request_id, exchange.notices
                 )
         except Exception as error:
             refusal = as_request_error(error, request_id)
-            return BufferedResponse(refusal.status, wire.encode(error_body(refusal)), request_id, [])
+            return BufferedResponse(refusal.status, wire.encode(error_body(refusal)), request_id, {})
 
     def check_body_size(self, size: int) -> None:
         if size > (limit := self.settings.max_body_bytes):

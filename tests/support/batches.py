@@ -36,7 +36,7 @@ class Echo:
         reply = {"url": url, "request": request, "usage": {"completion_tokens": 2}}
         reply["system_fingerprint"] = self.fingerprint
         reply = reply if status == 200 else error_body(RequestError("It went wrong.", status=status))
-        return BufferedResponse(status, json.dumps(reply).encode(), "id", [])
+        return BufferedResponse(status, json.dumps(reply).encode(), "id", {})
 
     def __call__(self, lines, tally, *_):
         tally.warn_if_new(self.fingerprint)

@@ -24,7 +24,7 @@ def test_each_finished_line_makes_room_for_just_one_more(monkeypatch, room, most
         async def answer(url, body):
             arrivals.put_nowait(release := asyncio.Event())
             await release.wait()
-            return BufferedResponse(200, b"{}", "id", [])
+            return BufferedResponse(200, b"{}", "id", {})
 
         feeder = Feeder(answer, finished.append)
         feeder.resize(room)
@@ -46,7 +46,7 @@ def test_a_result_is_openais_with_the_fields_that_were_let_pass():
     finished = []
 
     async def answer(url, body):
-        return BufferedResponse(200, b"{}", "id", ["colour"])
+        return BufferedResponse(200, b"{}", "id", {"unknown_fields": ["colour"]})
 
     asyncio.run(Feeder(answer, finished.append).feed(lines(1)))
     assert json.loads(finished[0].data) == {
