@@ -25,6 +25,8 @@ BASES = {
     "/v1/completions": {"prompt": "Hello"},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
     "/v1/responses": {"input": "Hello"},
+    "/v1/messages": {"messages": [{"role": "user", "content": "Hello"}]},
+    "/v1/messages/count_tokens": {"messages": [{"role": "user", "content": "Hello"}]},
     "/generate": {"text": "Hello"},
     "/v2/models/{name}/generate": {"text_input": "Hello"},
     "/v2/models/{name}/generate_stream": {"text_input": "Hello"},
@@ -34,6 +36,7 @@ BASES = {
 }
 # The base's field that must go if one of these is given.
 REPLACES = {"input_ids": "text", "token_ids": "text", "messages": "prompt"}
+TOOL_CHOICES = {False: ["auto", "required"], True: [{"type": "auto"}, {"type": "any"}]}  # true for Anthropic
 # Each makes a large field cost more.
 TRUNCATIONS = [{"truncate_prompt_tokens": -1}, {"truncate_prompt_tokens": 2**31 - 1}]
 MULTIPLIERS = {
@@ -52,6 +55,7 @@ MULTIPLIERS = {
         *TRUNCATIONS,
     ],
     "/v1/responses": [{"top_logprobs": 20}, {"stream": True}, *TRUNCATIONS],
+    "/v1/messages": [{"stream": True}, *TRUNCATIONS],
     "/generate": [
         {"n": 128},
         {"return_logprob": True, "top_logprobs_num": 20, "logprob_start_len": 0},
@@ -91,7 +95,7 @@ def make_case(description, path, field, size, rng):
     if field == "guided_decoding_guide":
         body["guided_decoding_guide_type"] = "ebnf_grammar"
     if field in ("tools", "tool_choice"):
-        body["tool_choice"] = rng.choice(["auto", "required"])
+        body["tool_choice"] = rng.choice(TOOL_CHOICES["/messages" in path])
     grower = Grower(description["components"]["schemas"], rng)
     while True:
         value = grower.bias(size) if field == "logit_bias" else grower.grow(properties[field], size, field)

@@ -1,7 +1,7 @@
 """Reading a body's fields, so that each one either works or is refused by name.
 
 A field is implemented if one of a dialect's body types declares it. `OTHER_FIELDS` says what happens to every
-other field that OpenAI, vLLM, SGLang or Triton defines.
+other field that OpenAI, Anthropic, vLLM, SGLang or Triton defines.
 """
 
 from collections.abc import Iterator, Mapping
@@ -52,6 +52,9 @@ OTHER_FIELDS = {
     **_each("user metadata store service_tier safety_identifier request_id session_id", Inert()),
     **_each("prompt_cache_key prompt_cache_retention prompt_cache_options storage_routing", Inert()),
     **_each("pad_id log_metrics return_mm_kwargs", Inert()),
+    **_each("cache_control speed inference_geo diagnostics user_profile_id workspace_id", Inert()),
+    **_each("betas anthropic_beta anthropic_version billing_policy server_timeout_minutes", Inert()),
+    **_each("fallbacks fallback_credit_token", Inert()),
     **_each("best_of num_beams beam_width num_return_sequences length_penalty len_penalty", Neutral(1)),
     **_each("priority routed_experts_prompt_start no_repeat_ngram_size", Neutral(0)),
     **_each(
@@ -64,7 +67,7 @@ OTHER_FIELDS = {
     "modalities": Neutral(["text"]),
     "verbosity": Neutral("medium"),
     "suffix": Neutral(""),
-    "logits_processors": Neutral([]),
+    **_each("logits_processors mcp_servers", Neutral([])),
     **_each("functions function_call", Refused("use tools and tool_choice")),
     **_each("guided_json guided_regex guided_choice guided_grammar", Refused("use structured_outputs")),
     **_each("guided_decoding_backend guided_whitespace_pattern", Refused("use structured_outputs")),
@@ -74,11 +77,11 @@ OTHER_FIELDS = {
     **_each("prompt_embeds input_embeds", Refused("send text or token ids")),
     **_each("embedding_bias_words embedding_bias_weights", Refused("use logit_bias")),
     **_each(
-        "previous_response_id conversation context_management session_params",
+        "previous_response_id conversation context_management session_params compaction thread resumption",
         Refused("this server stores nothing, so send the whole conversation"),
     ),
     **_each(
-        "web_search_options moderation access_programs max_tool_calls background_options",
+        "web_search_options moderation access_programs max_tool_calls background_options container",
         Refused("this server runs no tools or services of its own"),
     ),
     **_each("kv_transfer_params ec_transfer_params", Refused("a reply is computed on one replica")),
@@ -117,6 +120,10 @@ class Fields:
         self._known.update(aliases)
         for theirs in [name for name in self._values if name in aliases]:
             self._put(aliases[theirs], self._values.pop(theirs), self._spellings.get(theirs, theirs))
+
+    def add(self, name: str, value: Any, spelling: str) -> None:
+        """Go on as if the body had our field `name`, which the dialect has translated from `spelling`."""
+        self._put(name, Raw(wire.encode(value)), spelling)
 
     def take(self, body_type: type[Body], **defaults: Any) -> Body:
         """Remove and check the fields that `body_type` declares. `defaults` yield to the server's."""

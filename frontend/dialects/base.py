@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from sameseed.core.errors import RequestError
 from sameseed.frontend.body.fields import Fields
-from sameseed.frontend.body.wire import Json
+from sameseed.frontend.body.wire import Json, event
 from sameseed.frontend.planning.model import ServedModel
 from sameseed.frontend.planning.query import ALIASES, Prompt, Query, RequestOptions
 from sameseed.frontend.reply.answer import Answer, Choice, Segment
@@ -31,6 +31,7 @@ class Dialect(ABC):
     body_types: ClassVar[tuple[type[Struct], ...]]  # they declare its fields, for /openapi.json
     aliases: ClassVar[Mapping[str, str]] = ALIASES  # other spellings of those fields
     nested_field: ClassVar[str | None] = None  # an object whose fields count as the body's own
+    ping: ClassVar[bytes] = b""  # an event for clients that would give up on a silent stream
 
     query: Query
     delivery: Delivery
@@ -72,6 +73,14 @@ class Dialect(ABC):
     def closing(self, answer: Answer) -> bytes:
         return DONE
 
+    def failure(self, answer: Answer, error: RequestError) -> bytes:
+        """The end of a stream that cannot be finished."""
+        return event(self.error_body(error))
+
+    @staticmethod
+    def error_body(error: RequestError) -> Json:
+        return error_body(error)
+
     def _take_delivery(self, fields: Fields) -> None:
         self.delivery = fields.take(Delivery)
         self.model.resolve_name(self.delivery.model)
@@ -84,6 +93,23 @@ class Dialect(ABC):
         if isinstance(choice.prompt, str) and options.truncate_prompt_tokens is None:
             return choice.prompt
         return self.model.vocabulary.decode(request.prompt, options.skip_special_tokens)
+
+
+class CallsLast:
+    """For a stream whose text must be over before its first call, though a model may write text after one."""
+
+    def __init__(self) -> None:
+        self._held: list[Segment] = []
+        self._has_called = False
+
+    def release(self, segment: Segment) -> Segment | None:
+        """What is due, if anything. From the first call on, that is nothing until the reply's end."""
+        self._held.append(segment)
+        self._has_called |= bool(segment.calls)
+        if not segment.last and (self._has_called or not (segment.text or segment.reasoning)):
+            return None
+        due, self._held = Segment.join(self._held), []
+        return due
 
 
 def error_body(error: RequestError) -> Json:

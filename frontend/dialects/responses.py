@@ -9,7 +9,7 @@ from sameseed.frontend.body.fields import Fields
 from sameseed.frontend.body.wire import Json, event
 from sameseed.frontend.chat.calls import ToolCall
 from sameseed.frontend.chat.conversation import Conversation
-from sameseed.frontend.dialects.base import Delivery, Dialect, refuse_options, reply_flags
+from sameseed.frontend.dialects.base import CallsLast, Delivery, Dialect, refuse_options, reply_flags
 from sameseed.frontend.dialects.logprobs import LogprobWriter
 from sameseed.frontend.dialects.openai import StreamOptions
 from sameseed.frontend.dialects.responses_input import ResponsesBody
@@ -48,8 +48,8 @@ class Responses(Dialect):
         self._writer = LogprobWriter(self.model.vocabulary)
         self._sequence = itertools.count()
         self._opened: list[str] = []  # the kinds of item that the stream has begun
-        self._unsent: list[Segment] = []
-        self._has_called = False
+        self._calls_last = CallsLast()
+        self._has_begun = False
 
     def whole(self, answer: Answer) -> Json:
         choice = answer.choices[0]
@@ -70,18 +70,9 @@ class Responses(Dialect):
         return response
 
     def chunk(self, answer: Answer, choice: Choice, segment: Segment) -> bytes:
-        events = []
-        if segment.first:
-            response = self._response(answer)
-            events += [
-                self._event(name, response=response) for name in ("response.created", "response.in_progress")
-            ]
-        # Text may follow a call, and the message must be over before the first call's item begins.
-        self._unsent.append(segment)
-        self._has_called |= bool(segment.calls)
-        if segment.last or (not self._has_called and (segment.text or segment.reasoning)):
-            events += self._deltas(answer, Segment.join(self._unsent))
-            self._unsent = []
+        events = self._begin(answer)
+        if due := self._calls_last.release(segment):
+            events += self._deltas(answer, due)
         return b"".join(events)
 
     def closing(self, answer: Answer) -> bytes:
@@ -90,6 +81,23 @@ class Responses(Dialect):
         for index, call in enumerate(whole.calls, len(self._opened)):
             events += self._call_events(call, index)
         return b"".join([*events, self._event(f"response.{response['status']}", response=response)])
+
+    def failure(self, answer: Answer, error: RequestError) -> bytes:
+        """OpenAI's client raises an exception only for an event that has the key `error`."""
+        events, body = self._begin(answer), self.error_body(error)
+        events.append(self._event("error", code=error.code, message=error.message, param=error.param, **body))
+        cause = {
+            "code": "server_error" if error.status >= 500 else "invalid_prompt",
+            "message": error.message,
+        }
+        response = self._response(answer) | {"status": "failed", "error": cause}
+        return b"".join([*events, self._event("response.failed", response=response)])
+
+    def _begin(self, answer: Answer) -> list[bytes]:
+        if self._has_begun:
+            return []
+        self._has_begun, response = True, self._response(answer)
+        return [self._event(name, response=response) for name in ("response.created", "response.in_progress")]
 
     def _deltas(self, answer: Answer, segment: Segment) -> list[bytes]:
         events = []
@@ -224,7 +232,7 @@ def _call_item(call: ToolCall) -> Json:
 def _usage(usage: Usage) -> Json:
     return {
         "input_tokens": usage.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
         "output_tokens": usage.reply_tokens,
         "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         "total_tokens": usage.prompt_tokens + usage.reply_tokens,

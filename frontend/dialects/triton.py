@@ -80,6 +80,10 @@ class Triton(Dialect):
     def closing(self, answer: Answer) -> bytes:
         return b""
 
+    @staticmethod
+    def error_body(error: RequestError) -> Json:
+        return {"error": error.message}
+
     def _result(self, answer: Answer, choice: Choice, segment: Segment, echo: str = "") -> Json:
         body = self._body
         result: Json = {} if body.id is None else {"id": body.id}
@@ -147,7 +151,3 @@ def model_metadata(name: str) -> Json:
         "inputs": [{"name": "text_input", "datatype": "BYTES", "shape": [1]}],
         "outputs": [{"name": "text_output", "datatype": "BYTES", "shape": [1]}],
     }
-
-
-def error_body(error: RequestError) -> Json:
-    return {"error": error.message}

@@ -49,20 +49,19 @@ def model_list(model: ServedModel) -> Json:
 def tokenize(fields: Fields, model: ServedModel) -> Json:
     body = fields.take(TokenizeBody)
     model.resolve_name(body.model)
-    is_text = body.prompt is not None
-    if is_text == ("messages" in fields):
+    if (body.prompt is not None) == ("messages" in fields):
         raise RequestError("Give either prompt or messages.", "prompt")
-    text = (
-        body.prompt
-        if body.prompt is not None
-        else model.template.render(
-            model.request_defaults.complete_chat(fields.take(Conversation)), "messages"
-        )
-    )
-    add_special_tokens = is_text if body.add_special_tokens is None else body.add_special_tokens
-    ids = model.encode(text, add_special_tokens, "prompt" if is_text else "messages")
+    if body.prompt is not None:
+        ids = model.encode(body.prompt, body.add_special_tokens is not False, "prompt")
+    else:
+        ids = encode_chat(fields.take(Conversation), bool(body.add_special_tokens), model)
     names = model.tokenizer.pretrained.convert_ids_to_tokens(ids) if body.return_token_strs else None
     return {"count": len(ids), "max_model_len": model.context_length, "tokens": ids, "token_strs": names}
+
+
+def encode_chat(conversation: Conversation, add_special_tokens: bool, model: ServedModel) -> list[int]:
+    text = model.template.render(model.request_defaults.complete_chat(conversation), "messages")
+    return model.encode(text, add_special_tokens, "messages")
 
 
 def detokenize(fields: Fields, model: ServedModel) -> Json:

@@ -10,7 +10,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sameseed.core.errors import RequestError
 from sameseed.frontend.body import wire
-from sameseed.frontend.dialects import base, triton
+from sameseed.frontend.dialects.base import error_body
+from sameseed.frontend.dialects.messages import Messages
+from sameseed.frontend.dialects.triton import Triton
 from sameseed.frontend.http.request_log import LogEntry
 from sameseed.frontend.service.service import as_request_error
 
@@ -38,7 +40,7 @@ class Gate:
             return
         path, headers = scope["path"].removeprefix(scope.get("root_path", "")), Headers(scope=scope)
         scope["sameseed.log_entry"] = entry = LogEntry(f"{scope['method']} {path}", headers)
-        response = _ResponseSender(send, entry.request_id)
+        response = _ResponseSender(send, entry)
         try:
             if path not in HEALTH_PATHS:
                 entry.api_key = self._check_key(headers)
@@ -53,19 +55,21 @@ class Gate:
 
     def _check_key(self, headers: Headers) -> int | None:
         """The position of the request's key, or None on a server without keys."""
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        if self._positions and not (scheme.lower() == "bearer" and digest in self._positions):
-            message = "This server needs a valid API key, as the header 'Authorization: Bearer KEY'."
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        for key in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            if position := self._positions.get(hashlib.sha256(key.strip().encode("latin-1")).digest()):
+                return position
+        if self._positions:
+            message = "This server needs a valid API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
             raise RequestError(message, status=HTTPStatus.UNAUTHORIZED, code="invalid_api_key")
-        return self._positions.get(digest)
+        return None
 
 
 class _ResponseSender:
     """Wraps ASGI's `send`. An error is a status if none has been sent yet, and else a stream's last event."""
 
-    def __init__(self, send: Send, request_id: str) -> None:
-        self._send, self._request_id = send, request_id
+    def __init__(self, send: Send, entry: LogEntry) -> None:
+        self._send, self._entry = send, entry
         self._status: int | None = None
         self._ended = False
 
@@ -76,18 +80,24 @@ class _ResponseSender:
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self._status = message["status"]
-            message["headers"] = [*message["headers"], (REQUEST_ID_HEADER, self._request_id.encode())]
+            message["headers"] = [*message["headers"], (REQUEST_ID_HEADER, self._entry.request_id.encode())]
         elif not message.get("more_body"):
             self._ended = True
         await self._send(message)
 
     async def fail(self, error: RequestError, scope: Scope, receive: Receive, path: str) -> None:
-        body = (triton if path.split("/")[1:2] == ["v2"] else base).error_body(error)
         if self._status is None:
-            response = Response(
-                wire.encode(body), error.status, _ERROR_HEADERS.get(error.status), "application/json"
-            )
+            body = wire.encode(_error_body(path, error))
+            response = Response(body, error.status, _ERROR_HEADERS.get(error.status), "application/json")
             await response(scope, receive, self.send)
-        elif not self._ended:
-            self._status = error.status
-            await self.send({"type": "http.response.body", "body": wire.event(body)})
+        elif not self._ended and (exchange := self._entry.exchange):
+            self._status, events = error.status, exchange.dialect.failure(exchange.answer, error)
+            await self.send({"type": "http.response.body", "body": events})
+
+
+def _error_body(path: str, error: RequestError) -> wire.Json:
+    """The path decides the shape, since an error may come before any dialect has read the request."""
+    for prefix, dialect in (("/v2/", Triton), ("/v1/messages/", Messages)):
+        if f"{path}/".startswith(prefix):
+            return dialect.error_body(error)
+    return error_body(error)

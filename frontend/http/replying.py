@@ -22,6 +22,7 @@ _STREAM_HEADERS = {
     "x-accel-buffering": "no",  # or nginx buffers the events
 }
 _MAX_NAMES_IN_A_HEADER = 32
+_PING_SECONDS = 10.0
 _SLICE_BYTES = 1 << 20
 _SLICE_SECONDS = 0.01  # Serve's `send` never waits for the proxy, so slices sent faster would pile up
 
@@ -76,8 +77,23 @@ async def _stream(exchange: Exchange, send: Send) -> None:
     headers = _STREAM_HEADERS | _notice_headers(exchange.notices)
     raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
     await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
-    async for data in exchange.events():
-        await _send_in_slices(send, data, more=not exchange.answer.done)
+    sending = asyncio.Lock()  # a ping must not come between the slices of an event
+    pings = asyncio.create_task(_ping(exchange, send, sending))
+    try:
+        async for data in exchange.events():
+            async with sending:
+                await _send_in_slices(send, data, more=not exchange.answer.done)
+    finally:
+        pings.cancel()
+
+
+async def _ping(exchange: Exchange, send: Send, sending: asyncio.Lock) -> None:
+    """A stream is silent while its request waits, its prompt is read, or a call is being written."""
+    while exchange.dialect.ping:
+        await asyncio.sleep(_PING_SECONDS)
+        async with sending:
+            if not exchange.answer.done:
+                await _send_in_slices(send, exchange.dialect.ping, more=True)
 
 
 async def _send_in_slices(send: Send, data: bytes, more: bool) -> None:

@@ -12,7 +12,7 @@ from sameseed.core.errors import RequestError
 from sameseed.core.watermark import Detector
 from sameseed.frontend.body import wire
 from sameseed.frontend.chat.conversation import Conversation
-from sameseed.frontend.dialects import sglang, triton, utilities
+from sameseed.frontend.dialects import messages, sglang, triton, utilities
 from sameseed.frontend.dialects.base import Dialect
 from sameseed.frontend.dialects.openapi import Operation
 from sameseed.frontend.http.replying import GeneratedResponse, json_response, read_body
@@ -25,6 +25,7 @@ _SUMMARIES = {
     "/v1/chat/completions": "OpenAI's chat completions",
     "/v1/completions": "OpenAI's text completions",
     "/v1/responses": "OpenAI's Responses API, without state",
+    "/v1/messages": "Anthropic's Messages API",
     "/generate": "SGLang's generation",
 }
 
@@ -90,6 +91,10 @@ def _text_routes(service: Service) -> Routes:
             utilities.tokenize,
         ),
         (Operation("POST", "/detokenize", "Ids to text", (utilities.DetokenizeBody,)), utilities.detokenize),
+        (
+            Operation.generating("/v1/messages/count_tokens", "The tokens in a prompt", messages.Messages),
+            messages.count_tokens,
+        ),
     ]
     if service.settings.watermark_detect_route:
         operation = Operation(

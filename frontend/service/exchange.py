@@ -52,23 +52,29 @@ class Exchange:
             if self.dialect.needs_whole_reply:
                 self.limits.count_kept(outputs)
             if any(output.prompt_logprobs for output in outputs):
-                data = await asyncio.to_thread(self._write, outputs)
+                data, failure = await asyncio.to_thread(self._write, outputs)
             else:
-                data = self._write(outputs)
+                data, failure = self._write(outputs)
             # Serve's proxy buffers whatever a client does not read, so only this check bounds its memory.
             self.limits.count_written(data)
             if data:
                 yield data
+            if failure:
+                raise failure
         self._check_done()
 
-    def _write(self, outputs: list[Output]) -> bytes:
+    def _write(self, outputs: list[Output]) -> tuple[bytes, RequestError | None]:
+        """The events of these outputs, up to the failure if one of them reports any."""
         dialect, answer = self.dialect, self.answer
         chunks = []
-        for choice, segment in answer.push(outputs):
-            chunks.append(dialect.chunk(answer, choice, segment))
-            if not dialect.needs_whole_reply:
-                choice.forget()
-        return b"".join([*chunks, dialect.closing(answer)] if answer.done else chunks)
+        try:
+            for choice, segment in answer.push(outputs):
+                chunks.append(dialect.chunk(answer, choice, segment))
+                if not dialect.needs_whole_reply:
+                    choice.forget()
+        except RequestError as failure:
+            return b"".join(chunks), failure
+        return b"".join([*chunks, dialect.closing(answer)] if answer.done else chunks), None
 
     def _check_done(self) -> None:
         if not self.answer.done:

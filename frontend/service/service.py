@@ -21,6 +21,7 @@ from sameseed.frontend.body.fields import Fields
 from sameseed.frontend.dialects.base import Delivery, Dialect, error_body
 from sameseed.frontend.dialects.chat import Chat
 from sameseed.frontend.dialects.completions import Completions
+from sameseed.frontend.dialects.messages import Messages
 from sameseed.frontend.dialects.responses import Responses
 from sameseed.frontend.dialects.sglang import SGLang
 from sameseed.frontend.grammar.trial import CostlyGrammar, never_wait
@@ -42,6 +43,7 @@ DIALECTS: dict[str, type[Dialect]] = {
     "/v1/chat/completions": Chat,
     "/v1/completions": Completions,
     "/v1/responses": Responses,
+    "/v1/messages": Messages,
     "/generate": SGLang,
 }
 

@@ -6,6 +6,7 @@ import urllib.request
 from dataclasses import dataclass, field
 from typing import Any
 
+import anthropic
 import openai
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -140,3 +141,9 @@ class Client:
 
     def openai(self):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
+
+    def anthropic(self):
+        """It checks every response and event against its own types."""
+        return anthropic.Anthropic(
+            base_url=self.url, api_key=self.key or "none", max_retries=0, _strict_response_validation=True
+        )

@@ -28,6 +28,10 @@ def test_one_seeded_request_through_every_door(client, llm, tokenizer, cut):
     sglang = {"text": prompt, "sampling_params": fields | {"max_new_tokens": 24}}
     triton = {"text_input": prompt, "max_tokens": 24, "parameters": fields, "exclude_input_in_output": True}
     responses = {"input": "Hello", "max_output_tokens": 24} | fields
+    messages = {"messages": user("Hello"), "max_tokens": 24} | fields
+    deltas = [
+        each.get("delta", {}) for each in client.request("/v1/messages", messages | {"stream": True}).events
+    ]
     texts = [
         llm.generate(prompt, max_tokens=24, **fields)[0].text,
         llm.chat(user("Hello"), max_tokens=24, **fields)[0].text,
@@ -35,6 +39,8 @@ def test_one_seeded_request_through_every_door(client, llm, tokenizer, cut):
         client.chat(max_tokens=24, **fields).text,
         client.json("/v1/responses", responses)["output"][0]["content"][0]["text"],
         joined(client.request("/v1/responses", responses | {"stream": True}).events, "delta"),
+        client.json("/v1/messages", messages)["content"][0]["text"],
+        joined(deltas, "text"),
         client.json("/generate", sglang)["text"],
         client.request("/generate", sglang | {"stream": True}).events[-1]["text"],
         client.json(TRITON, triton)["text_output"],

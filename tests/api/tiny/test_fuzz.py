@@ -17,6 +17,17 @@ ITEMS = [
     {"type": "function_call", "name": "roll"},
     {"type": "function_call_output", "output": "3"},
 ]
+TURNS = [
+    *user([{"type": "text", "text": "Hi"}]),
+    {
+        "role": "assistant",
+        "content": [
+            {"type": "thinking", "thinking": "", "signature": "text:SG0="},
+            {"type": "tool_use", "id": "1", "name": "roll", "input": {}},
+        ],
+    },
+    *user([{"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "3"}]}]),
+]
 BODIES = {
     COMPLETIONS: {
         "prompt": [[5, 6], "Hi"],
@@ -30,6 +41,12 @@ BODIES = {
         "input": ITEMS,
         "tools": [{"type": "function", "name": "roll"}],
         "text": {"format": {"type": "text"}},
+    },
+    "/v1/messages": {
+        "messages": TURNS,
+        "tools": [{"name": "roll", "input_schema": {"type": "object"}}],
+        "tool_choice": {"type": "tool", "name": "roll"},
+        "thinking": {"type": "enabled", "budget_tokens": 1},
     },
     "/generate": {"input_ids": [5, 6], "return_logprob": True, "sampling_params": {"regex": "a+"}},
     "/v2/models/{name}/generate": {"text_input": "Hi", "parameters": {"bad_words": ["a"]}},

@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 
 import pytest
+from anthropic.types import message_create_params
+from anthropic.types.beta import message_create_params as beta_params
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
@@ -85,9 +87,11 @@ def test_null_inert_and_neutral_fields_change_nothing(client):
         (CHAT, chat_params.CompletionCreateParamsStreaming),
         (COMPLETIONS, completion_create_params.CompletionCreateParamsStreaming),
         ("/v1/responses", response_create_params.ResponseCreateParamsStreaming),
+        ("/v1/messages", message_create_params.MessageCreateParamsStreaming),
+        ("/v1/messages", beta_params.MessageCreateParamsStreaming),
     ],
 )
-def test_every_field_of_the_openai_client_is_known(client, path, official):
+def test_every_field_of_the_official_clients_is_known(client, path, official):
     body = client.json("/openapi.json")["paths"][path]["post"]["requestBody"]
     implemented = body["content"]["application/json"]["schema"]["properties"]
     assert set(official.__annotations__) - set(implemented) - set(OTHER_FIELDS) == set()
