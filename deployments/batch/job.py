@@ -15,10 +15,14 @@ from sameseed.core.settings.configuration import refuse_given
 from sameseed.deployments.cluster import connected
 from sameseed.deployments.preflight import check_model, check_port
 from sameseed.frontend.batch.addresses import Address
+from sameseed.frontend.batch.ledger import Ledger
 from sameseed.frontend.batch.lines import Line
+from sameseed.frontend.batch.options import InputOptions
 from sameseed.frontend.batch.outputs import Origin, open_output
 from sameseed.frontend.batch.results import failure
-from sameseed.frontend.batch.source import open_source
+from sameseed.frontend.batch.tables.inputs import open_input
+from sameseed.frontend.batch.tables.output import TableOutput, is_table
+from sameseed.frontend.batch.tables.parquet_table import PARQUET_SUFFIXES
 from sameseed.frontend.batch.tally import Tally
 
 Report = Callable[[str], None]
@@ -39,29 +43,52 @@ def run_on_cluster(
         # Ray reads the environment that `connected` prepares when it is first imported.
         from sameseed.deployments.batch.replicas import run_on_replicas
 
-        run_on_replicas(lines, tally, application_name(tally.output.address), settings, checkpoint, report)
+        run_on_replicas(lines, tally, application_name(tally.destination), settings, checkpoint, report)
 
 
 def run_batch(
-    input_name: str, output_name: str, settings: Settings, report: Report, run: Run = run_on_cluster
+    input_name: str,
+    output_name: str,
+    settings: Settings,
+    report: Report,
+    run: Run = run_on_cluster,
+    options: InputOptions = InputOptions(),  # noqa: B008
 ) -> Tally:
     """Give each line of the input a result in the output, skipping lines that already have one."""
     read_from, write_to = Address.of("input", input_name), Address.of("output", output_name)
     with write_to.explained():
-        if write_to.is_same_file(read_from):
-            raise SetupError("it is the input")
-    with open_source(read_from, settings.max_body_bytes) as source:
+        _check_apart(read_from, write_to)
+        table = TableOutput(write_to) if is_table(write_to) else None
+    with open_input(read_from, options, settings, as_rows=table is not None) as (source, rows):
+        if rows and rows.table.remark:
+            report(rows.table.remark)
         checkpoint = check_model(settings, weights=False)
-        origin = Origin(source.sha256, settings.model, checkpoint.identity)
-        with open_output(write_to, source.count, origin) as output:
-            tally, lines = Tally(output), source.lines(output.ledger.is_missing)
+        recipe = rows.recipe_sha256 if rows else None
+        origin = Origin(source.sha256, settings.model, checkpoint.identity, recipe)
+        ledger = Ledger(source.total, source.count)
+        with table.open_results(ledger, origin) if table else open_output(write_to, ledger, origin) as output:
+            tally = Tally(output, write_to, "row" if rows else "line")
+            lines = source.lines(ledger.is_missing)
             for line in lines:  # no cluster is started unless some line needs it
                 if line.refusal is None:
                     run(itertools.chain([line], lines), tally, settings, checkpoint, report)
                     break
                 tally.add(failure(line, line.refusal))
             output.finish()
+            if table and rows:
+                tally.notes += table.write(rows, source, output)
+    if source.count < source.total:
+        tally.notes.append(f"Run it without --limit for the other {source.total - source.count:,}.")
     return tally
+
+
+def _check_apart(read_from: Address, write_to: Address) -> None:
+    if write_to.is_same_file(read_from):
+        raise SetupError("it is the input")
+    if write_to.canonical.startswith(read_from.canonical + "/") and write_to.path.lower().endswith(
+        PARQUET_SUFFIXES
+    ):
+        raise SetupError("it lies in the input's folder, so the next run would read it as input")
 
 
 def application_name(output: Address) -> str:

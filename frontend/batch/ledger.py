@@ -16,11 +16,13 @@ class Kept(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, count: int) -> None:
+    """Its totals cover the first `count` requests. Results that a longer run gave the others are kept too."""
+
+    def __init__(self, in_input: int, count: int) -> None:
         self.count = count
         self.totals = Counter({Outcome.MISSING: count})
         self.fingerprints: Counter[str] = Counter()  # how many results each `system_fingerprint` gave
-        self._outcomes = bytearray(count + 1)  # lines are numbered from 1
+        self._outcomes = bytearray(in_input + 1)  # lines are numbered from 1
 
     @property
     def done(self) -> int:
@@ -30,11 +32,17 @@ class Ledger:
     def failed(self) -> int:
         return self.done - self.totals[Outcome.SUCCEEDED]
 
+    @property
+    def entered(self) -> int:
+        return len(self._outcomes) - self._outcomes.count(Outcome.MISSING)
+
     def is_missing(self, number: int) -> bool:
         return self._outcomes[number] == Outcome.MISSING
 
     def enter(self, result: Result) -> None:
         self._outcomes[result.number] = result.outcome
+        if result.number > self.count:
+            return
         self.totals[Outcome.MISSING] -= 1
         self.totals[result.outcome] += 1
         if result.fingerprint:
@@ -64,4 +72,4 @@ class Ledger:
 
     def _read(self, data: bytes) -> Result | None:
         result = read_result(data)
-        return result if result and 1 <= result.number <= self.count else None
+        return result if result and 1 <= result.number < len(self._outcomes) else None

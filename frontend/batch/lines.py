@@ -29,30 +29,34 @@ class Line:
     url: str = ""
     body: bytes = field(default=b"", repr=False)
     refusal: RequestError | None = None
+    unit: str = "Line"  # what `file_line` counts, for error messages
 
 
-def read_line(record: Record, *, repeats_an_id: bool = False) -> Line:
-    line = Line(record.number, record.file_line, f"line-{record.number}")
+def default_id(number: int) -> str:
+    return f"line-{number}"
+
+
+def read_line(record: Record) -> Line:
+    line = Line(record.number, record.file_line, default_id(record.number))
     try:
-        fields = wire.split_object(_bytes_of(record))
-        custom_id = _take(fields, "custom_id", str | int, line.custom_id)
-        if repeats_an_id:  # it stays `line-N`, or its error would hide the earlier line's result
-            raise RequestError(f"An earlier line has custom_id {wire.excerpt(str(custom_id))}.", "custom_id")
-        line.custom_id = custom_id
+        fields = wire.split_object(bytes_of(record))
+        line.custom_id = _take(fields, "custom_id", str | int, line.custom_id)
         line.url, line.body = _request(fields)
     except RequestError as error:
         line.refusal = error
     return line
 
 
-def _bytes_of(record: Record) -> bytes:
+def bytes_of(record: Record) -> bytes:
     if record.text is None:
         message = "The line is too long: it is over max_body_bytes."
         raise RequestError(message, status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
     try:
         return record.text.encode()
     except UnicodeEncodeError as error:
-        raise RequestError(f"Character {error.start + 1} is not Unicode. Save the file as UTF-8.") from None
+        raise RequestError(
+            f"Character {error.start + 1} is not Unicode. Save the file as UTF-8, or give --encoding."
+        ) from None
 
 
 def _request(fields: dict[str, Raw]) -> tuple[str, bytes]:

@@ -28,18 +28,20 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 
 
-class Origin(msgspec.Struct, frozen=True):
+class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
     """The input and the model behind an output. It is stored beside the output, and checked on a resume."""
 
     input_sha256: str
     model: str
     revision: str
+    recipe_sha256: str | None = None  # of the templates and defaults that turn a table's rows into requests
 
 
 class OutputFile(ABC):
-    def __init__(self, address: Address, count: int) -> None:
-        self.address = address
-        self.ledger = Ledger(count)
+    """`folder_suffix` names the folder beside the output, if any, that a fresh start must remove too."""
+
+    def __init__(self, address: Address, ledger: Ledger, folder_suffix: str | None) -> None:
+        self.address, self.ledger, self._folder_suffix = address, ledger, folder_suffix
 
     def write(self, result: Result) -> None:
         self._append(result.data)
@@ -55,6 +57,11 @@ class OutputFile(ABC):
     def finish(self) -> None:
         self.save()
 
+    def finished_lines(self) -> Iterator[bytes]:
+        """One line for each result. Call `finish` first."""
+        with self.address.store.open(self.address.path, "rb") as file:
+            yield from io.BufferedReader(file)
+
     def _claim(self, origin: Origin, *, has_results: bool) -> None:
         store, path = self.address.store, self.address.path + ORIGIN_SUFFIX
         if not has_results:
@@ -64,16 +71,21 @@ class OutputFile(ABC):
             earlier = msgspec.json.decode(store.cat_file(path), type=Origin)
         except (FileNotFoundError, msgspec.DecodeError):
             raise SetupError(f"it exists, and no {ORIGIN_SUFFIX} file says that a batch wrote it") from None
+        folder = f" and its {self._folder_suffix} folder" if self._folder_suffix else ""
+        advice = f"Remove it{folder}, or use another name"
+        if earlier.recipe_sha256 != origin.recipe_sha256:
+            raise SetupError(f"it holds the results of another template or other request_defaults. {advice}")
         if earlier.input_sha256 != origin.input_sha256:
-            parts = "" if self.address.is_local else f" and its {PARTS_SUFFIX} folder"
-            raise SetupError(f"it holds the results of another input. Remove it{parts}, or use another name")
+            raise SetupError(f"it holds the results of another input. {advice}")
         if earlier.revision != origin.revision:
             raise SetupError(f"it holds results of model {earlier.model!r} at revision {earlier.revision}")
 
 
 class LocalFile(OutputFile):
-    def __init__(self, address: Address, count: int, origin: Origin, stack: ExitStack) -> None:
-        super().__init__(address, count)
+    def __init__(
+        self, address: Address, ledger: Ledger, folder_suffix: str | None, origin: Origin, stack: ExitStack
+    ) -> None:
+        super().__init__(address, ledger, folder_suffix)
         path = Path(address.canonical)
         if path.exists() and not path.is_file():
             raise SetupError("it is not a regular file")
@@ -126,8 +138,8 @@ class LocalFile(OutputFile):
 class ObjectStoreFile(OutputFile):
     """Objects cannot be appended to, so each save uploads a part, and `finish` joins the parts."""
 
-    def __init__(self, address: Address, count: int, origin: Origin) -> None:
-        super().__init__(address, count)
+    def __init__(self, address: Address, ledger: Ledger, folder_suffix: str | None, origin: Origin) -> None:
+        super().__init__(address, ledger, folder_suffix or PARTS_SUFFIX)
         self._store, self._folder = address.store, address.path + PARTS_SUFFIX
         self._unsaved: list[bytes] = []
         self._saving = threading.Lock()
@@ -152,7 +164,7 @@ class ObjectStoreFile(OutputFile):
             files, joined = self._files(), self._new_part()
             with self._store.open(joined, "wb") as file:
                 count = sum(bool(file.write(data)) for data in self.ledger.sift(self._read(files)))
-            if count != self.ledger.count:
+            if count != self.ledger.entered:
                 raise SetupError("some of its parts are gone. Run the same command again")
             self._store.cp_file(joined, self.address.path)
             for part in [*parts, joined]:
@@ -177,16 +189,18 @@ class ObjectStoreFile(OutputFile):
 
 
 @contextmanager
-def open_output(address: Address, count: int, origin: Origin) -> Iterator[OutputFile]:
+def open_output(
+    address: Address, ledger: Ledger, origin: Origin, folder_suffix: str | None = None
+) -> Iterator[OutputFile]:
     """What was written is saved, however the block ends."""
     with ExitStack() as stack:
         with address.explained():
             if address.given == "-" or address.path.endswith(COMPRESSED):
                 raise SetupError("results go to a plain file, from which a stopped job can resume")
             if address.is_local:
-                output: OutputFile = LocalFile(address, count, origin, stack)
+                output: OutputFile = LocalFile(address, ledger, folder_suffix, origin, stack)
             else:
-                output = ObjectStoreFile(address, count, origin)
+                output = ObjectStoreFile(address, ledger, folder_suffix, origin)
         stack.callback(output.save)
         yield output
 

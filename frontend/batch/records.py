@@ -20,8 +20,8 @@ PADDING = " \t\n\f\xa0\ufeff\x1a"
 STRUCTURE = re.compile(r'\\[^\n]|["\[\]{},\n]')
 
 # Undecodable bytes become a lone surrogate, so that only their own record fails.
-MARK_UNREADABLE = "sameseed.mark"
-codecs.register_error(MARK_UNREADABLE, lambda error: ("\udcff", getattr(error, "end", 0)))
+MARK_UNREADABLE, UNREADABLE = "sameseed.mark", "\udcff"
+codecs.register_error(MARK_UNREADABLE, lambda error: (UNREADABLE, getattr(error, "end", 0)))
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,12 @@ class Records:
     A record is a line, an element of the one array that the file holds, or one of its indented objects.
     """
 
-    def __init__(self, file: IO[bytes], limit: int) -> None:
-        self._file, self._limit = file, limit
+    def __init__(self, file: IO[bytes], limit: int, encoding: str | None = None) -> None:
+        self._file, self._limit, self._encoding = file, limit, encoding
         self._nesting = self._find_nesting()
 
     def __iter__(self) -> Iterator[Record]:
-        with _text_of(self._file) as text:
+        with text_of(self._file, self._encoding) as text:
             nesting, limit = self._nesting, self._limit
             found = _lines(text, limit) if nesting is None else _values(text, limit, nesting)
             filled = ((line, content) for line, content in found if content != "")
@@ -54,13 +54,13 @@ class Records:
 
     def _find_nesting(self) -> int | None:
         """How many brackets are around the records, or None if they are lines."""
-        with _text_of(self._file) as text:
+        with text_of(self._file, self._encoding) as text:
             opening = text.read(CHUNK).lstrip(PADDING).partition("\n")[0].rstrip()
         if not opening.startswith("[") and opening != "{":
             return None
         nesting = int(opening.startswith("["))
         try:
-            with _text_of(self._file) as text:
+            with text_of(self._file, self._encoding) as text:
                 deque(_values(text, self._limit, nesting), maxlen=0)
         except _Unbalanced as error:
             if opening == "[":
@@ -70,14 +70,15 @@ class Records:
 
 
 @contextmanager
-def _text_of(file: IO[bytes]) -> Iterator[IO[str]]:
+def text_of(file: IO[bytes], encoding: str | None, newline: str | None = None) -> Iterator[IO[str]]:
+    """The file from its start, which may be gzipped. Without an `encoding`, it is read as JSON is."""
     file.seek(0)
     is_gzip = file.read(2) == GZIP_MAGIC
     file.seek(0)
     data = gzip.GzipFile(fileobj=file, mode="rb") if is_gzip else file
-    encoding = json.detect_encoding(data.read(4))
+    encoding = encoding or json.detect_encoding(data.read(4))
     data.seek(0)
-    text = io.TextIOWrapper(data, encoding, MARK_UNREADABLE)
+    text = io.TextIOWrapper(data, encoding, MARK_UNREADABLE, newline)
     try:
         yield text
     finally:

@@ -72,7 +72,7 @@ def read_result(data: bytes) -> Result | None:
 
 def _error(line: Line, body: bytes) -> wire.Json:
     error = msgspec.json.decode(body)["error"]
-    message = f"Line {line.file_line}: {error['message']}"
+    message = f"{line.unit} {line.file_line}: {error['message']}"
     return {"code": error["code"] or error["type"], "message": message, "line": line.file_line}
 
 

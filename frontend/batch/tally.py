@@ -6,6 +6,7 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from sameseed.frontend.batch.addresses import Address
 from sameseed.frontend.batch.outputs import OutputFile
 from sameseed.frontend.batch.results import Outcome, Result
 
@@ -14,8 +15,10 @@ FAILURES_SHOWN = 5
 
 
 class Tally:
-    def __init__(self, output: OutputFile) -> None:
-        self.output = output
+    def __init__(self, output: OutputFile, destination: Address, unit: str) -> None:
+        """`destination` is the output that the user named, and `unit` is "line" or "row"."""
+        self.output, self.destination, self._unit = output, destination, unit
+        self.notes: list[str] = []  # further lines for the summary
         self._ledger = output.ledger
         self._earlier = output.ledger.done
         self._earlier_failures = output.ledger.failed
@@ -56,15 +59,18 @@ class Tally:
                 done = self._ledger.done
                 await asyncio.to_thread(self.output.save)
                 if not self._console.is_terminal:
-                    self._console.print(f"{done:,} of {self._ledger.count:,} lines saved, {self._pace()}")
+                    self._console.print(
+                        f"{done:,} of {self._ledger.count:,} {self._unit}s saved, {self._pace()}"
+                    )
         finally:
             if self._console.is_terminal:
                 self._bar.stop()
 
     def summary(self) -> str:
         ledger, totals = self._ledger, self._ledger.totals
-        counts = f"{ledger.count:,} lines: {totals[Outcome.SUCCEEDED]:,} succeeded, {ledger.failed:,} failed"
-        lines = [*self._failures, f"{counts}. Results are in {self.output.address.given}"]
+        counts = f"{totals[Outcome.SUCCEEDED]:,} succeeded, {ledger.failed:,} failed"
+        headline = f"{self._counted(ledger.count)}: {counts}. Results are in {self.destination.given}"
+        lines = [*self._failures, headline, *self.notes]
         if ledger.fingerprints:
             lines.append(f"system_fingerprint: {self._fingerprints()}.")
         if self._earlier:
@@ -80,7 +86,10 @@ class Tally:
 
     def _fingerprints(self) -> str:
         counts = self._ledger.fingerprints.items()
-        return " and ".join(f"{name} ({count:,} line{'s' * (count != 1)})" for name, count in counts)
+        return " and ".join(f"{name} ({self._counted(count)})" for name, count in counts)
+
+    def _counted(self, count: int) -> str:
+        return f"{count:,} {self._unit}{'s' * (count != 1)}"
 
     def _pace(self) -> str:
         return f"{self._ledger.failed:,} failed, {self._rate():,.0f} tokens/s"

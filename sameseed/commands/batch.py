@@ -1,6 +1,6 @@
 """`sameseed batch`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from msgspec.structs import replace
@@ -10,30 +10,74 @@ from sameseed.commands.terminal import interrupt_on_signals, say
 from sameseed.core.settings import Scope, Settings
 from sameseed.core.settings.catalog import names_in
 from sameseed.core.settings.configuration import read_environment, refuse_outside
+from sameseed.frontend.batch.options import InputOptions
 
 SOME_FAILED, NONE_RAN, INTERRUPTED = 1, 2, 130
+
+
+def _for_tables(metavar: str, description: str, **bounds: Any) -> Any:
+    return typer.Option(metavar=metavar, help=description, rich_help_panel="Tables", **bounds)
 
 
 @with_settings(names_in(Scope.BATCH))
 def batch(
     requests: Annotated[
         str,
-        typer.Argument(metavar="INPUT", help="JSONL requests: a path, an address such as s3://..., or -."),
+        typer.Argument(
+            metavar="INPUT", help="CSV, TSV, Parquet or JSONL: a path, an address such as s3://..., or -."
+        ),
     ],
-    results: Annotated[str, typer.Argument(metavar="OUTPUT", help="JSONL results: a path or an address.")],
+    results: Annotated[
+        str,
+        typer.Argument(
+            metavar="OUTPUT",
+            help="A path or an address. A .csv, .tsv or .parquet gets the rows with their replies, "
+            "and any other name JSONL results.",
+        ),
+    ],
     settings: Settings,
+    template: Annotated[
+        str | None,
+        _for_tables("TEXT|FILE", "The user's message, with {name} for a row's cell in that column."),
+    ] = None,
+    system: Annotated[
+        str | None, _for_tables("TEXT|FILE", "A system message, written like a template.")
+    ] = None,
+    prompt_template: Annotated[
+        str | None, _for_tables("TEXT|FILE", "A template for a bare prompt, in place of a chat.")
+    ] = None,
+    id_column: Annotated[
+        str | None, _for_tables("NAME", "The column that gives each row its custom_id.")
+    ] = None,
+    separator: Annotated[
+        str | None,
+        _for_tables("CHARACTER", "What divides a CSV's cells. Default: a comma, a semicolon or a tab."),
+    ] = None,
+    header_line: Annotated[
+        int | None, _for_tables("N", "The line of a CSV's header. Default: the one with the names.", min=1)
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The input's encoding, such as cp1252, if not UTF-8.")
+    ] = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Run only the first N rows. A later run keeps their results."),
+    ] = None,
     allow_bad_lines: Annotated[
         bool,
         typer.Option("--allow-bad-lines", help="Exit with 0 if some lines succeed and the rest get a 4xx."),
     ] = False,
 ) -> None:
-    """Answer a file of requests. Run it again to resume."""
+    """Answer each row of a table, or each line of a file of requests. Run it again to resume."""
     from sameseed.deployments.batch.job import run_batch
     from sameseed.frontend.batch.results import Outcome
 
+    options = InputOptions(
+        template, system, prompt_template, id_column, separator, header_line, encoding, limit
+    )
     interrupt_on_signals()
     try:
-        tally = run_batch(requests, results, _for_a_batch(settings), say)
+        tally = run_batch(requests, results, _for_a_batch(settings), say, options=options)
     except KeyboardInterrupt:
         say("Stopped. Run the same command again to resume.")
         raise typer.Exit(INTERRUPTED) from None

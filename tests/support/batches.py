@@ -5,11 +5,13 @@ import json
 from dataclasses import dataclass, field
 
 import fsspec
+import pytest
 
 from sameseed.core.errors import RequestError
 from sameseed.core.settings.configuration import make_settings
 from sameseed.deployments.batch.job import run_batch
 from sameseed.frontend.batch.feeder import Feeder
+from sameseed.frontend.batch.options import InputOptions
 from sameseed.frontend.dialects.base import error_body
 from sameseed.frontend.service.service import BufferedResponse
 
@@ -20,7 +22,7 @@ class Cut(BaseException):
 
 @dataclass
 class Echo:
-    """Replies with the request, or with the status that `statuses` has for its prompt."""
+    """Replies with the prompt and the request, or with the status that `statuses` has for its prompt."""
 
     statuses: dict = field(default_factory=dict)
     cut_after: int | None = None
@@ -31,9 +33,11 @@ class Echo:
         request = json.loads(body)
         if len(self.prompts) == self.cut_after:
             raise Cut
-        self.prompts.append(request.get("prompt"))
-        status = self.statuses.get(request.get("prompt"), 200)
-        reply = {"url": url, "request": request, "usage": {"completion_tokens": 2}}
+        prompt = request["messages"][-1]["content"] if "messages" in request else request.get("prompt")
+        self.prompts.append(prompt)
+        status = self.statuses.get(str(prompt), 200)
+        reply = {"url": url, "request": request, "usage": {"prompt_tokens": 1, "completion_tokens": 2}}
+        reply["choices"] = [{"text": prompt, "finish_reason": "stop", "seed": request.get("seed", 7)}]
         reply["system_fingerprint"] = self.fingerprint
         reply = reply if status == 200 else error_body(RequestError("It went wrong.", status=status))
         return BufferedResponse(status, json.dumps(reply).encode(), "id", {})
@@ -45,9 +49,15 @@ class Echo:
         asyncio.run(feeder.feed(lines))
 
 
-def run(model, source, output, echo=None, **settings):
+def run(model, source, output, echo=None, flags=None, **settings):
     settings = make_settings(model=str(model), **settings)
-    return run_batch(str(source), str(output), settings, print, echo or Echo())
+    return run_batch(str(source), str(output), settings, print, echo or Echo(), InputOptions(**flags or {}))
+
+
+def cut_short(*arguments, **settings):
+    with pytest.raises(BaseExceptionGroup) as raised:
+        run(*arguments, **settings)
+    assert raised.group_contains(Cut)
 
 
 def jsonl(values):

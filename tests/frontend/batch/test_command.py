@@ -40,7 +40,7 @@ def test_with_bad_lines_allowed_only_what_a_rerun_could_mend_or_no_success_fails
     sameseed, model, monkeypatch, statuses, expected
 ):
     tally = run(model, "in", "out", Echo(statuses))
-    monkeypatch.setattr(job, "run_batch", lambda *_: tally)
+    monkeypatch.setattr(job, "run_batch", lambda *_, **__: tally)
     assert sameseed("in", "out", "--allow-bad-lines")[0] == expected
 
 
@@ -55,13 +55,25 @@ def test_a_file_of_the_wrong_kind_is_explained(sameseed, tmp_path):
     ("arguments", "reason"),
     [
         (["missing", "out"], "The input 'missing' cannot be used: no such file"),
-        ([".", "out"], "The input '.' cannot be used: Is a directory"),
+        ([".", "out"], "The input '.' cannot be used: it is a folder without .parquet files"),
         (["nowhere://in", "out"], "Protocol not known: nowhere"),
         (["in", "in"], "it is the input"),
         (["in", "."], "not a regular file"),
         (["in", "out.jsonl.gz"], "plain file"),
         (["in", "-"], "plain file"),
         (["in", "out", "--config", "port.yaml"], "port has no effect in a batch job"),
+        (["in", "out", "--template", "{text}"], "no column 'text', which --template names"),
+        (["in", "out", "--prompt-template", "{text}"], "no column 'text', which --prompt-template names"),
+        (["in", "out", "--system", "{text}"], "no column 'text', which --system names"),
+        (["in", "out", "--id-column", "id"], "no column 'id', which --id-column names"),
+        (["in", "out", "--system", "Hi", "--prompt-template", "{a}"], "takes no --template or --system"),
+        (["in", "out", "--separator", "ab"], "--separator must be tab or one character"),
+        (["in", "out", "--header-line", "9"], "line 9 holds no header"),
+        (["in", "out", "--encoding", "hex"], "--encoding 'hex' is unknown"),
+        (["in", "out", "--limit", "0"], "--limit"),
+        (["in", "out.xlsx"], "workbooks are not written"),
+        (["in.xlsx", "out"], "Save the sheet as CSV"),
+        ([".", "out.parquet"], "it lies in the input's folder"),
     ],
 )
 def test_what_cannot_run_is_refused_in_one_line(sameseed, tmp_path, arguments, reason):

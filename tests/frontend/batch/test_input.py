@@ -126,6 +126,11 @@ def test_a_file_that_cannot_be_read_whole_is_refused_before_anything_runs(answer
     assert not (tmp_path / "out").exists()
 
 
+def test_an_encoding_can_be_named(answer):
+    found = answer('{"prompt": "café"}'.encode("cp1252"), flags={"encoding": "cp1252"})
+    assert found["line-1"]["response"]["body"]["request"] == {"prompt": "café"}
+
+
 def test_the_input_may_be_a_pipe(model, tmp_path):
     reading, writing = os.pipe()
     os.write(writing, FORMS["all at once"])

@@ -11,7 +11,7 @@ from sameseed.deployments.batch.job import application_name
 from sameseed.frontend.batch.addresses import Address
 from sameseed.frontend.batch.lines import Line
 from sameseed.frontend.batch.results import make_result, read_result
-from tests.support.batches import Cut, Echo, jsonl, results, run
+from tests.support.batches import Echo, cut_short, jsonl, results, run
 
 PROMPTS = [str(number) for number in range(1, 11)]
 
@@ -38,12 +38,6 @@ def rerun(model, source, output):
     return echo.prompts
 
 
-def cut_short(model, source, output, echo):
-    with pytest.raises(BaseExceptionGroup) as raised:
-        run(model, source, output, echo)
-    assert raised.group_contains(Cut)
-
-
 def test_a_rerun_does_only_the_missing_lines_and_those_with_a_5xx(model, source, output):
     cut_short(model, source, output, Echo({"2": 400, "3": 503}, cut_after=6))
     tally = run(model, source, output, echo := Echo({"8": 500}))
@@ -53,6 +47,18 @@ def test_a_rerun_does_only_the_missing_lines_and_those_with_a_5xx(model, source,
     assert rerun(model, source, output) == ["8"]
     assert statuses(output) == [200, 400] + [200] * 8
     assert rerun(model, source, output) == []
+
+
+def test_a_limit_runs_the_first_lines_and_no_run_loses_anothers_results(model, source, output):
+    tally = run(model, source, output, echo := Echo({"3": 500}), {"limit": 3})
+    assert echo.prompts == PROMPTS[:3]
+    assert "3 lines: 2 succeeded, 1 failed" in tally.summary()
+    assert "without --limit for the other 7" in tally.summary()
+    run(model, source, output, echo := Echo({"1": 500, "5": 500}), {"limit": 99})
+    assert echo.prompts == PROMPTS[2:]
+    assert "2 lines: 2 succeeded, 0 failed" in run(model, source, output, flags={"limit": 2}).summary()
+    assert rerun(model, source, output) == ["5"]
+    assert statuses(output) == [200] * 10
 
 
 @pytest.mark.parametrize(("lost", "redone"), [(1, []), (2, ["10"]), (40, ["10"])])
@@ -92,7 +98,7 @@ def test_a_retry_without_room_for_its_copy_says_how_much_it_needs_and_changes_no
     (source := tmp_path / "in").write_text(jsonl({"prompt": each} for each in ("a", "x" * 2_500_000)))
     run(model, source, output := tmp_path / "out", Echo({"a": 503}))
     before = output.read_bytes(), set(tmp_path.iterdir())
-    with disk_with_room_for(100_000), pytest.raises(SetupError, match="needs 3 MB free in its folder"):
+    with disk_with_room_for(100_000), pytest.raises(SetupError, match="needs 6 MB free in its folder"):
         run(model, source, output)
     assert (output.read_bytes(), set(tmp_path.iterdir())) == before
     assert rerun(model, source, output) == ["a"]
