@@ -1,14 +1,17 @@
 """OpenAI's /v1/chat/completions."""
 
+from typing import Literal
+
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from sameseed.core.errors import RequestError
 from sameseed.frontend.body.fields import Fields
 from sameseed.frontend.body.wire import Json
 from sameseed.frontend.chat.calls import ToolCall
-from sameseed.frontend.chat.conversation import Conversation, text_of
+from sameseed.frontend.chat.conversation import Conversation, Named, NamedChoice, text_of
 from sameseed.frontend.dialects.base import Delivery
-from sameseed.frontend.dialects.openai import OpenAIDialect, Presentation
+from sameseed.frontend.dialects.openai import OpenAIDialect, Presentation, only_allowed
 from sameseed.frontend.planning.query import Query, RequestOptions, TopLogprobs
 from sameseed.frontend.reply.answer import Choice, Segment
 
@@ -23,15 +26,44 @@ class ChatLogprobs(Struct, frozen=True):
         return self.top_logprobs if self.logprobs else None
 
 
+class AllowedTools(Struct, frozen=True):
+    mode: Literal["auto", "required"]
+    tools: list[NamedChoice]
+
+
+class ObjectChoice(Struct, frozen=True):
+    """One of the two is given. A client may leave `type` out, so it cannot tell them apart."""
+
+    type: Literal["function", "allowed_tools"] = "function"
+    function: Named | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class ChatBody(Conversation, frozen=True, kw_only=True):
+    tool_choice: Literal["none", "auto", "required"] | ObjectChoice = "auto"  # type: ignore[assignment]
+
+    def conversation(self) -> Conversation:
+        values = asdict(self)
+        match self.tool_choice:
+            case ObjectChoice("function", Named() as function, None):
+                values["tool_choice"] = NamedChoice(function)
+            case ObjectChoice("allowed_tools", None, AllowedTools(mode, allowed)):
+                names = [each.function.name for each in allowed]
+                values |= {"tool_choice": mode, "tools": only_allowed(self.tools, names)}
+            case ObjectChoice(kind):
+                raise RequestError(f"tool_choice of type {kind} needs the key {kind} alone.", "tool_choice")
+        return Conversation(**values)
+
+
 class Chat(OpenAIDialect):
-    body_types = (Conversation, ChatLogprobs, RequestOptions, Delivery, Presentation)
+    body_types = (ChatBody, ChatLogprobs, RequestOptions, Delivery, Presentation)
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def _read(self, fields: Fields) -> None:
         super()._read(fields)
-        conversation = fields.take(Conversation)
+        conversation = fields.take(ChatBody).conversation()
         options = fields.take(RequestOptions, logprobs=fields.take(ChatLogprobs).top_count())
         self.query = Query([conversation], options, "messages", allows_empty_reply=self.presentation.echo)
         # As in vLLM, `echo` repeats only a final message that the reply continues.

@@ -31,6 +31,7 @@ class Completions(OpenAIDialect):
             options = replace(options, prompt_logprobs=options.logprobs)
         self.query = Query(prompts, options, allows_empty_reply=self.presentation.echo)
         self._offsets: dict[int, Offsets] = {}
+        self._text_lengths: dict[int, int] = {}
 
     def repeated_text(self, choice: Choice) -> str:
         return self._echo(choice) if self.presentation.echo else ""
@@ -48,17 +49,23 @@ class Completions(OpenAIDialect):
 
     def _logprobs(self, choice: Choice, segment: Segment, echo: str | None) -> Json:
         request = choice.request
-        pieces = self.model.vocabulary.visible(request.skip_special_tokens)
-        if segment.first:
-            self._offsets[choice.index] = Offsets(pieces, len(echo or ""))
-            self._offsets[choice.index].advance(request.reply)
-        tokens, offsets = segment.token_ids, self._offsets[choice.index].advance(segment.token_ids)
+        tokens, offsets = segment.token_ids, self._reply_offsets(choice, segment, len(echo or ""))
         logprobs: list[Logprob | None] = [*segment.logprobs]
         if echo is not None and not request.reply:
             tokens = [*request.prompt, *tokens]
             logprobs = [None, *choice.prompt_logprobs, *logprobs]
             offsets = self._echo_offsets(choice, echo) + offsets
         return self.logprobs.for_completion(tokens, logprobs, offsets)
+
+    def _reply_offsets(self, choice: Choice, segment: Segment, start: int) -> list[int]:
+        """A token that a stop string has cut off is placed at the end of the text."""
+        request, index = choice.request, choice.index
+        if segment.first:
+            self._offsets[index] = Offsets(self.model.vocabulary.visible(request.skip_special_tokens), start)
+            self._offsets[index].advance(request.reply)
+            self._text_lengths[index] = self._offsets[index].position
+        self._text_lengths[index] += len(segment.text)
+        return [min(at, self._text_lengths[index]) for at in self._offsets[index].advance(segment.token_ids)]
 
     def _echo_offsets(self, choice: Choice, echo: str) -> list[int]:
         """Offsets align at the end, since the echoed text lacks any BOS or space that the tokenizer added."""

@@ -1,12 +1,14 @@
 """What OpenAI's chat and text completions share: the envelope, usage, and a choice's extra fields."""
 
 from abc import abstractmethod
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from msgspec import Struct
 
+from sameseed.core.errors import RequestError
 from sameseed.frontend.body.fields import Fields
-from sameseed.frontend.body.wire import Json, event
+from sameseed.frontend.body.wire import Json, event, excerpt
+from sameseed.frontend.chat.conversation import Tool
 from sameseed.frontend.dialects.base import DONE, Dialect, reply_flags
 from sameseed.frontend.dialects.logprobs import LogprobWriter
 from sameseed.frontend.reply.answer import Answer, Choice, Segment, Usage
@@ -15,7 +17,7 @@ from sameseed.frontend.reply.answer import Answer, Choice, Segment, Usage
 class StreamOptions(Struct, frozen=True, forbid_unknown_fields=True):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: bool | None = None  # events are never padded
 
 
 class Presentation(Struct, frozen=True):
@@ -52,7 +54,8 @@ class OpenAIDialect(Dialect):
 
     def chunk(self, answer: Answer, choice: Choice, segment: Segment) -> bytes:
         envelope = self._envelope(answer, self.chunk_object, [(choice, segment)])
-        if self.presentation.stream_options.continuous_usage_stats:
+        wanted = self.presentation.stream_options
+        if wanted.include_usage and wanted.continuous_usage_stats:
             envelope["usage"] = _usage(answer.usage())
         return event(envelope)
 
@@ -87,7 +90,7 @@ class OpenAIDialect(Dialect):
         return status
 
     def _prompt_details(self, choice: Choice, with_logprobs: bool) -> Json:
-        details: Json = {}
+        details: Json = {} if self.delivery.stream else {"prompt_logprobs": None}
         if self.query.options.return_token_ids:
             details["prompt_token_ids"] = choice.request.prompt
         if with_logprobs:
@@ -95,6 +98,16 @@ class OpenAIDialect(Dialect):
                 choice.request.prompt, choice.prompt_logprobs
             )
         return details
+
+
+def only_allowed(tools: list[Tool], names: list[str]) -> list[Tool]:
+    """For a `tool_choice` of type `allowed_tools`. The model is not shown what it may not call."""
+    allowed = set(names)
+    if unknown := allowed - {tool.function.name for tool in tools}:
+        raise RequestError(
+            f"tool_choice names {excerpt(min(unknown))}, which is not in tools.", "tool_choice"
+        )
+    return [tool for tool in tools if tool.function.name in allowed]
 
 
 def _usage(usage: Usage) -> Json:

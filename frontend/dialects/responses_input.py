@@ -19,7 +19,10 @@ from sameseed.frontend.chat.conversation import (
     ToolName,
     text_of,
 )
+from sameseed.frontend.dialects.openai import only_allowed
 from sameseed.frontend.planning.query import NamedSchema, ResponseFormat, TopLogprobs
+
+Summary = Literal["auto", "concise", "detailed"]
 
 
 class Item(Struct, frozen=True):
@@ -44,8 +47,17 @@ class FlatTool(Struct, frozen=True, omit_defaults=True):
 
     def function(self) -> Function:
         if self.name is None:
-            raise RequestError("A function in tools or tool_choice has no name.", "tools")
+            raise RequestError("A function in tools has no name.", "tools")
         return Function(self.name, self.description, self.parameters, self.strict)
+
+
+class FlatChoice(Struct, frozen=True, tag="function"):
+    name: ToolName
+
+
+class AllowedTools(Struct, frozen=True, tag="allowed_tools"):
+    mode: Literal["auto", "required"]
+    tools: list[FlatChoice]
 
 
 class FlatFormat(NamedSchema, frozen=True, omit_defaults=True, kw_only=True):
@@ -59,14 +71,17 @@ class TextOptions(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
 
 class ReasoningOptions(Struct, frozen=True, forbid_unknown_fields=True):
     effort: Effort | None = None
-    summary: Literal["auto"] | None = None  # the reasoning is returned whole
+    summary: Summary | None = None  # the reasoning is returned whole
+    generate_summary: Summary | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    mode: Literal["standard"] | None = None
 
 
 class ResponsesBody(Struct, frozen=True):
     input: str | Annotated[list[Item], Meta(min_length=1)]
     instructions: str | None = None
     tools: Annotated[list[FlatTool], Meta(max_length=1024)] = []
-    tool_choice: Literal["none", "auto", "required"] | FlatTool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | FlatChoice | AllowedTools = "auto"
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     # `reasoning.encrypted_content` adds nothing, since reasoning is returned and accepted as plain text.
@@ -76,11 +91,13 @@ class ResponsesBody(Struct, frozen=True):
     metadata: dict[str, Any] = {}
 
     def conversation_fields(self) -> dict[str, Any]:
-        choice = self.tool_choice
+        tools, choice = [Tool(tool.function()) for tool in self.tools], self.tool_choice
+        if isinstance(choice, AllowedTools):
+            tools, choice = only_allowed(tools, [each.name for each in choice.tools]), choice.mode
         return {
             "messages": self._messages(),
-            "tools": [Tool(tool.function()) for tool in self.tools],
-            "tool_choice": choice if isinstance(choice, str) else NamedChoice(Named(choice.function().name)),
+            "tools": tools,
+            "tool_choice": choice if isinstance(choice, str) else NamedChoice(Named(choice.name)),
             "reasoning_effort": self.reasoning.effort,
         }
 
@@ -96,12 +113,20 @@ class ResponsesBody(Struct, frozen=True):
 
     def _messages(self) -> list[Message]:
         messages = [Message("system", self.instructions)] if self.instructions else []
-        for item in [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
+        for item in self._items():
             message = _message(item)
             if messages and _same_turn(messages[-1], message):
                 message = _merged(messages.pop(), message)
             messages.append(message)
         return messages
+
+    def _items(self) -> list[Item]:
+        if isinstance(self.input, str):
+            return [Item(role="user", content=self.input)]
+        if self.reasoning.context != "current_turn":
+            return self.input
+        start = max((at for at, item in enumerate(self.input) if item.role == "user"), default=0)
+        return [item for at, item in enumerate(self.input) if at >= start or item.type != "reasoning"]
 
 
 def _message(item: Item) -> Message:

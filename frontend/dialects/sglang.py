@@ -1,6 +1,7 @@
-"""SGLang's /generate and /get_model_info."""
+"""SGLang's /generate, and its descriptions of the model and the server."""
 
 from collections.abc import Sequence
+from importlib.metadata import version
 from typing import Any
 
 from msgspec import Struct
@@ -36,7 +37,7 @@ _ALIASES = ALIASES | {
 class SGLangBody(Struct, frozen=True):
     text: str | list[str] | None = None
     input_ids: list[Count | TokenIds] | None = None
-    rid: str | None = None
+    rid: str | list[str] | None = None
     return_logprob: bool = False
     logprob_start_len: CountOrOff = -1
     top_logprobs_num: TopLogprobs = 0
@@ -58,6 +59,8 @@ class SGLang(Dialect):
         if given is None or (body.text is not None and body.input_ids is not None):
             raise RequestError("Give either text or input_ids.", "text")
         prompts = as_prompts(given, field)
+        if isinstance(body.rid, list) and len(body.rid) != len(prompts):
+            raise RequestError(f"rid has {len(body.rid)} ids for {len(prompts)} prompts.", "rid")
         options = _with_logprobs(
             _with_constraint(fields.take(RequestOptions, max_tokens=128), body, fields), body
         )
@@ -66,7 +69,8 @@ class SGLang(Dialect):
         self._names = LogprobWriter(self.model.vocabulary)
 
     def repeated_text(self, choice: Choice) -> str:
-        return self._body.rid or ""
+        rid = self._body.rid or ""
+        return rid if isinstance(rid, str) else rid[choice.index // self.query.options.n]
 
     def whole(self, answer: Answer) -> Json | list[Json]:
         results = [self._result(answer, choice) for choice in answer.choices]
@@ -78,7 +82,7 @@ class SGLang(Dialect):
     def _result(self, answer: Answer, choice: Choice) -> Json:
         so_far, request = choice.whole(), choice.request
         meta = {
-            "id": self._body.rid or answer.id,
+            "id": self.repeated_text(choice) or answer.id,
             "finish_reason": _finish_reason(choice, so_far),
             "prompt_tokens": len(request.prompt) + len(request.reply),
             "completion_tokens": len(so_far.token_ids),
@@ -121,10 +125,29 @@ class SGLang(Dialect):
 def model_info(model: ServedModel) -> Json:
     return {
         "model_path": model.root,
+        "served_model_name": model.names[0],
         "tokenizer_path": model.root,
         "is_generation": True,
         "model_type": model.config.get("model_type"),
         "architectures": model.config.get("architectures"),
+    }
+
+
+def server_info(model: ServedModel) -> Json:
+    """The settings that SGLang has too, under its names. Null is a default that an engine chooses."""
+    settings = model.settings
+    return model_info(model) | {
+        "context_length": model.context_length,
+        "max_req_input_len": model.context_length - 1,
+        "max_running_requests": settings.max_slots,
+        "max_total_tokens": settings.kv_cache_tokens,
+        "chunked_prefill_size": settings.step_tokens,
+        "disable_radix_cache": not settings.prefix_cache,
+        "enable_deterministic_inference": True,
+        "dp_size": settings.replicas,
+        "tp_size": 1,
+        "internal_states": [],
+        "version": version("sameseed"),
     }
 
 

@@ -61,7 +61,7 @@ class Triton(Dialect):
         self.delivery = replace(delivery, stream=self._is_stream_route)
         self._body = fields.take(TritonBody)
         # The default seed is fixed, so that generate and generate_stream give the same reply.
-        options = fields.take(RequestOptions, seed=0)
+        options = _with_tensorrt_sampling(fields.take(RequestOptions, seed=0))
         refuse_options(options, "n", "logprobs", "prompt_logprobs")
         self.query = Query([self._body.text_input], self._with_guide(self._with_end(options)), "text_input")
 
@@ -125,6 +125,13 @@ class Triton(Dialect):
             "ebnf_grammar": StructuredOutputs(grammar=guide),
         }[kind]
         return replace(options, structured_outputs=constraint)
+
+
+def _with_tensorrt_sampling(options: RequestOptions) -> RequestOptions:
+    """TensorRT-LLM is greedy unless it is asked to sample, and beside a top-k its `top_p` of 0 means off."""
+    if options.temperature is options.top_k is options.top_p is options.min_p is None:
+        return replace(options, temperature=0)
+    return replace(options, top_p=1) if options.top_p == 0 and (options.top_k or 0) > 0 else options
 
 
 def resolve_model(path: str, model: ServedModel) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from sameseed.core.errors import RequestError
 from sameseed.core.tokens.vocabulary import Vocabulary
+from sameseed.frontend.grammar.gbnf import respell
 from sameseed.frontend.grammar.trial import trials
 
 # One space, or a new line and its indentation. With no bound, a model can write whitespace for ever.
@@ -47,14 +48,22 @@ def from_grammar(text: str, param: str) -> str:
     """From Lark or GBNF."""
     _check_text(text, param)
     if re.search(r"(?m)^[ \t]*root\s*::=", text):
-        if len(text) > MAX_GBNF_LENGTH:
-            raise RequestError(f"{param} is over {MAX_GBNF_LENGTH} characters of GBNF; use Lark", param)
-        text, error = trials.verdict("from_gbnf", text)
-        if error:
-            raise RequestError(f"{param} is not valid GBNF: {error}", param)
+        text = _gbnf_as_lark(text, param)
     elif not re.search(r"(?m)^[ \t]*[?!]?start\b", text):
         raise RequestError(f"{param} needs a first rule: 'start:' in Lark, or 'root ::=' in GBNF", param)
     return _checked(text, param, own_text=True)
+
+
+def _gbnf_as_lark(text: str, param: str) -> str:
+    if len(text) > MAX_GBNF_LENGTH:
+        raise RequestError(f"{param} is over {MAX_GBNF_LENGTH} characters of GBNF; use Lark", param)
+    try:
+        lark, error = trials.verdict("from_gbnf", respell(text))
+    except ValueError as bad_escape:
+        lark, error = "", str(bad_escape)
+    if error:
+        raise RequestError(f"{param} is not valid GBNF: {error}", param)
+    return lark
 
 
 def json_rule(schema: Schema, param: str = "tools") -> str:

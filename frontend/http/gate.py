@@ -16,7 +16,7 @@ from sameseed.frontend.dialects.triton import Triton
 from sameseed.frontend.http.request_log import LogEntry
 from sameseed.frontend.service.service import as_request_error
 
-HEALTH_PATHS = ("/health", "/ready", "/v2/health/live", "/v2/health/ready")
+HEALTH_PATHS = ("/health", "/ready", "/health_generate", "/v2/health/live", "/v2/health/ready")
 # A client can choose Serve's own x-request-id, so that one may not be unique.
 REQUEST_ID_HEADER = b"x-sameseed-request-id"
 

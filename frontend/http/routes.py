@@ -1,6 +1,8 @@
 """The route table. Each entry maps a path to a dialect, or to a function that needs no engine."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 from typing import Any
@@ -28,6 +30,8 @@ _SUMMARIES = {
     "/v1/messages": "Anthropic's Messages API",
     "/generate": "SGLang's generation",
 }
+_PROBE = b'{"input_ids": [0], "max_new_tokens": 1}'
+_PROBE_SECONDS = 20.0  # as in SGLang
 
 
 def all_routes(service: Service) -> Routes:
@@ -40,6 +44,7 @@ def all_routes(service: Service) -> Routes:
         + _health_routes(service)
         + _model_routes(service)
         + _text_routes(service)
+        + _sglang_routes(service)
         + _triton_routes(service)
     )
 
@@ -65,7 +70,9 @@ def _model_routes(service: Service) -> Routes:
     model = service.model
 
     async def card(request: Request) -> Response:
-        return json_response(utilities.model_card(model.resolve_name(request.path_params["name"]), model))
+        if not (name := request.path_params["name"]):  # the list's path, with a slash at its end
+            return json_response(utilities.model_list(model))
+        return json_response(utilities.model_card(model.resolve_name(name), model))
 
     return [
         (
@@ -73,10 +80,6 @@ def _model_routes(service: Service) -> Routes:
             constant(utilities.model_list(model)),
         ),
         (Operation("GET", "/v1/models/{name}", "The served model"), card),
-        (
-            Operation("GET", "/get_model_info", "SGLang's description of the model"),
-            constant(sglang.model_info(model)),
-        ),
         (
             Operation("GET", "/tokenizer_info", "Special tokens and template"),
             constant(utilities.tokenizer_info(model)),
@@ -102,6 +105,18 @@ def _text_routes(service: Service) -> Routes:
         )
         readers.append((operation, partial(utilities.detect, detector=Detector(service.settings))))
     return [(operation, partial(_compute, service, reader)) for operation, reader in readers]
+
+
+def _sglang_routes(service: Service) -> Routes:
+    model, server = constant(sglang.model_info(service.model)), constant(sglang.server_info(service.model))
+    probe = partial(_generates, service, asyncio.Lock())
+    return [
+        (Operation("GET", "/model_info", "SGLang's description of the model"), model),
+        (Operation("GET", "/get_model_info", "Its older name"), model),
+        (Operation("GET", "/server_info", "SGLang's description of the server"), server),
+        (Operation("GET", "/get_server_info", "Its older name"), server),
+        (Operation("GET", "/health_generate", "Whether the server generates a token"), probe),
+    ]
 
 
 def _triton_routes(service: Service) -> Routes:
@@ -143,6 +158,17 @@ async def _compute(service: Service, reader: Reader[Any], request: Request) -> R
     result, unknown_fields = await service.read(reader, body)
     encoded = await service.in_thread(len(body), wire.encode, result)
     return json_response(encoded, {"unknown_fields": unknown_fields})
+
+
+async def _generates(service: Service, probing: asyncio.Lock, request: Request) -> Response:
+    """It needs no key, so probes take turns. A server that is only too busy for one is healthy."""
+    status: int = HTTPStatus.TOO_MANY_REQUESTS
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_PROBE_SECONDS), probing:
+            status = (await service.answer("/generate", _PROBE)).status
+    is_busy = status == HTTPStatus.TOO_MANY_REQUESTS
+    is_healthy = await service.backend.ready() if is_busy else status == HTTPStatus.OK
+    return Response(status_code=HTTPStatus.OK if is_healthy else HTTPStatus.SERVICE_UNAVAILABLE)
 
 
 async def _ready(service: Service, request: Request) -> Response:

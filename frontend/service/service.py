@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import secrets
 import traceback
 from collections.abc import AsyncIterator, Callable
@@ -47,6 +48,7 @@ DIALECTS: dict[str, type[Dialect]] = {
     "/generate": SGLang,
 }
 
+_AZURE_PREFIX = re.compile(r"^/openai(/deployments/[^/]+)?")
 _LARGE_BODY_BYTES = 1 << 20
 
 
@@ -63,6 +65,15 @@ def as_request_error(error: Exception, request_id: str) -> RequestError:
     logger.error("request %s raised %s\n%s", request_id, type(error).__name__, frames)
     message = f"The server failed. Its log has request {request_id}."
     return RequestError(message, status=HTTPStatus.INTERNAL_SERVER_ERROR)
+
+
+def _dialect_of(url: str) -> type[Dialect]:
+    """Files that were written for Azure leave out `/v1`, or have its own prefix and a query."""
+    path = _AZURE_PREFIX.sub("", "/" + url.partition("?")[0].strip("/"))
+    if dialect := DIALECTS.get(path) or DIALECTS.get(f"/v1{path}"):
+        return dialect
+    message = f"Unknown url {wire.excerpt(url)}. Use one of {', '.join(DIALECTS)}."
+    raise RequestError(message, "url", HTTPStatus.NOT_FOUND)
 
 
 def _read_batch_line(dialect: type[Dialect], fields: Fields, model: ServedModel) -> Dialect:
@@ -94,13 +105,9 @@ class Service:
         """The response to a POST of `body` to `url`, for batch files. `stream` in the body is dropped."""
         request_id = new_request_id()
         try:
-            if url not in DIALECTS:
-                message = f"Unknown url {wire.excerpt(url)}. Use one of {', '.join(DIALECTS)}."
-                raise RequestError(message, "url", HTTPStatus.NOT_FOUND)
+            reader = partial(_read_batch_line, _dialect_of(url))
             self.check_body_size(len(body))
-            async with self.exchange(
-                partial(_read_batch_line, DIALECTS[url]), body, request_id, may_stream=False
-            ) as exchange:
+            async with self.exchange(reader, body, request_id, may_stream=False) as exchange:
                 return BufferedResponse(
                     HTTPStatus.OK.value, await exchange.whole(), request_id, exchange.notices
                 )

@@ -30,6 +30,7 @@ ROUTES = {
     CHAT: ({"messages": user("Hi")}, "max_completion_tokens", lambda body: body["choices"][0]["token_ids"]),
     COMPLETIONS: ({"prompt": "Hi"}, "max_tokens", lambda body: body["choices"][0]["token_ids"]),
     "/v1/responses": ({"input": "Hi"}, "max_output_tokens", lambda body: body["token_ids"]),
+    "/v1/messages": ({"messages": user("Hi")}, "max_tokens", lambda body: body["token_ids"]),
     "/generate": ({"text": "Hi"}, "max_new_tokens", lambda body: body["output_ids"]),
     TRITON: ({"text_input": "Hi"}, "sampling_param_max_tokens", lambda body: body["token_ids"]),
 }

@@ -1,14 +1,20 @@
 """Every route and `LLM` give the same reply, and SGLang's and Triton's routes keep their own shapes."""
 
+import asyncio
 import itertools
 import json
 import re
+from unittest.mock import Mock
 
 import pytest
 
+from sameseed.core.errors import RequestError
+from sameseed.frontend.batch.lines import Line
+from sameseed.frontend.batch.results import make_result
+from sameseed.local_backend import LocalBackend
 from tests.api.client import user
 from tests.api.conftest import also_on_ray
-from tests.api.tiny.conftest import NAME
+from tests.api.tiny.conftest import CONTEXT, KEY, NAME
 from tests.support.models import END
 
 TRITON = f"/v2/models/{NAME}/generate"
@@ -105,7 +111,53 @@ def test_sglang_batches_and_constraints(client):
         == "max_new_tokens"
     )
     assert client.refusal("/generate", {"text": "a", "sampling_params": {"regex": "("}})["param"] == "regex"
-    assert client.json("/get_model_info")["is_generation"]
+
+
+def test_sglang_takes_an_id_for_each_prompt(client):
+    body = {"text": ["a", "b"], "rid": ["first", "second"], "sampling_params": {"n": 2, "max_new_tokens": 1}}
+    assert [each["meta_info"]["id"] for each in client.json("/generate", body)] == ["first"] * 2 + [
+        "second"
+    ] * 2
+    assert client.refusal("/generate", body | {"rid": ["first"]})["param"] == "rid"
+
+
+def test_sglangs_descriptions(client):
+    model, server = client.json("/model_info"), client.json("/server_info")
+    assert (model, server) == (client.json("/get_model_info"), client.json("/get_server_info"))
+    assert (model["is_generation"], model["served_model_name"]) == (True, NAME)
+    assert (server["context_length"], server["max_running_requests"]) == (CONTEXT, 4)
+    assert KEY not in json.dumps(server)
+
+
+def test_sglangs_health_route_generates_a_token(client, server, monkeypatch):
+    before = server.engine.stats().reply_tokens
+    response = client.request("/health_generate")
+    assert (response.status, response.text, server.engine.stats().reply_tokens) == (200, "", before + 1)
+    for status, health in [(429, 200), (503, 503)]:
+        monkeypatch.setattr(LocalBackend, "generate", Mock(side_effect=RequestError("No.", status=status)))
+        assert client.request("/health_generate").status == health
+
+
+@pytest.mark.parametrize(
+    ("url", "kind"),
+    [
+        ("/chat/completions", "chat.completion"),
+        ("v1/chat/completions/", "chat.completion"),
+        ("/openai/v1/chat/completions", "chat.completion"),
+        ("/openai/deployments/mine/chat/completions?api-version=2024-10-21", "chat.completion"),
+        ("/v1/messages?beta=true", "message"),
+        ("/openai/deployments/mine/embeddings", None),
+    ],
+)
+def test_a_batch_lines_url(llm, url, kind):
+    body = json.dumps({"messages": user("Hello"), "max_tokens": 2, "ignore_eos": True, "stream": True})
+    result = make_result(Line(1, 1, "a"), *asyncio.run(llm._service.answer(url, body.encode())))
+    response = json.loads(result.data)["response"]
+    if kind:
+        assert response["body"].get("object", response["body"].get("type")) == kind
+        assert (result.reply_tokens, result.fingerprint) == (2, llm.system_fingerprint)
+    else:
+        assert (response["status_code"], url in result.message) == (404, True)
 
 
 @pytest.mark.parametrize("bad_words", ["", ["1."]])
@@ -129,6 +181,7 @@ def test_tritons_two_routes_agree_without_a_seed(client, bad_words):
 def test_tritons_spellings(client):
     def output(**fields):
         body = {"text_input": "a", "sampling_param_max_tokens": 3, "pad_id": 2, "return_token_ids": True}
+        body["temperature"] = 1
         return client.json(TRITON, body | fields)["token_ids"]
 
     assert (
@@ -143,6 +196,22 @@ def test_tritons_spellings(client):
     assert [event["text_output"] for event in cumulative] == [
         single["text_output"][:size] for size in (1, 2, 3)
     ]
+
+
+def test_triton_samples_as_tensorrt_llm_does(client):
+    same = {"seed": 3, "max_tokens": 12, "ignore_eos": True}
+
+    def output(**fields):
+        return client.json(TRITON, {"text_input": "Hello", "return_token_ids": True} | same | fields)[
+            "token_ids"
+        ]
+
+    greedy, top_k = (
+        client.complete(**same, **fields).token_ids for fields in ({}, {"temperature": 1, "top_k": 40})
+    )
+    assert output() == output(top_p=0) == output(top_k=0, top_p=0, temperature=1) == greedy
+    assert output(top_k=40, top_p=0) == output(top_k=40) == top_k != greedy
+    assert greedy != output(temperature=1) == output(top_p=1) == output(min_p=0)
 
 
 @also_on_ray

@@ -43,7 +43,7 @@ def test_only_the_health_routes_are_open(client):
         path: stranger.request(path.replace("{name}", "other"), {} if "post" in methods else None).status
         for path, methods in (paths | {"/openapi.json": {}}).items()
     }
-    open_paths = {"/health", "/ready", "/v2/health/live", "/v2/health/ready"}
+    open_paths = {"/health", "/ready", "/health_generate", "/v2/health/live", "/v2/health/ready"}
     assert statuses == {path: 200 if path in open_paths else 401 for path in statuses}
     assert replace(client, key=KEY + "é").refusal("/v1/models", None, 401)["code"] == "invalid_api_key"
     assert replace(client, key="second-secret-key").request("/v1/models").status == 200

@@ -144,8 +144,13 @@ def test_usage_is_streamed_only_when_asked_for(client):
     *others, last = chunks(include_usage=True)
     assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 12)
     assert all(chunk["choices"] and "usage" not in chunk for chunk in others + chunks())
-    counts = [chunk["usage"]["completion_tokens"] for chunk in chunks(continuous_usage_stats=True)]
+    assert all(
+        "usage" not in chunk for chunk in chunks(continuous_usage_stats=True, include_obfuscation=True)
+    )
+    continuous = chunks(include_usage=True, continuous_usage_stats=True)
+    counts = [chunk["usage"]["completion_tokens"] for chunk in continuous]
     assert (counts, counts[-1]) == (sorted(counts), 12)
+    assert client.chat(max_tokens=1, stream_options={"include_usage": True}).usage  # vLLM would refuse it
 
 
 def test_text_parts_are_kept_in_every_role(either, tokenizer):
