@@ -15,11 +15,11 @@ from sameseed.workers.startup import load_engine
 
 
 @contextmanager
-def serve_locally(model, **settings):
+def serve_locally(model, *, wrap=lambda app: app, **settings):
     settings = make_settings(model=str(model), **settings)
     checkpoint = open_checkpoint(settings.model, weights=True)
     engine = load_engine(settings, checkpoint)
-    app, port = build_web_app(settings, checkpoint, LocalBackend(engine)), free_port()
+    app, port = wrap(build_web_app(settings, checkpoint, LocalBackend(engine))), free_port()
     server = uvicorn.Server(uvicorn.Config(app, "127.0.0.1", port, log_config=None, lifespan="off"))
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()

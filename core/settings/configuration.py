@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from msgspec.structs import replace
 
 from sameseed.core.errors import SetupError
 from sameseed.core.settings.catalog import CATALOG, VARIABLE_PREFIX, SettingInfo
+from sameseed.core.settings.origins import as_browsers_send
 from sameseed.core.settings.scopes import Scope
 from sameseed.core.settings.settings import Settings
 
@@ -24,7 +26,7 @@ def make_settings(**values: Any) -> Settings:
     settings = Settings(**check_values(values))
     _refuse_contradictions(settings)
     _refuse_ineffective(settings)
-    return settings
+    return replace(settings, cors_origins=tuple(map(as_browsers_send, settings.cors_origins)))
 
 
 def load_settings(config: Path | None = None, flags: Mapping[str, str] | None = None) -> Settings:

@@ -1,10 +1,12 @@
 """The Starlette application."""
 
+from collections.abc import Sequence
 from typing import NoReturn
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.routing import Route
 
@@ -15,6 +17,7 @@ from sameseed.frontend.body.wire import excerpt
 from sameseed.frontend.dialects.openapi import describe
 from sameseed.frontend.http.gate import Gate
 from sameseed.frontend.http.routes import all_routes, constant
+from sameseed.frontend.page import Page
 from sameseed.frontend.planning.model import ServedModel
 from sameseed.frontend.service.backend import Backend
 from sameseed.frontend.service.service import Service
@@ -29,11 +32,25 @@ def build_web_app(settings: Settings, checkpoint: Checkpoint, backend: Backend) 
         for operation, endpoint in table
     ]
     routes.append(Route("/openapi.json", constant(describe(operation for operation, _ in table))))
-    return Starlette(
-        routes=routes,
-        middleware=[Middleware(Gate, api_keys=settings.api_key)],
-        exception_handlers={HTTPException: _refuse_route},
+    # CORS comes before the gate: a preflight carries no key, and a page must be able to read a refusal.
+    middleware = [
+        *_cors(settings.cors_origins),
+        Middleware(Page),
+        Middleware(Gate, api_keys=settings.api_key),
+    ]
+    return Starlette(routes=routes, middleware=middleware, exception_handlers={HTTPException: _refuse_route})
+
+
+def _cors(origins: Sequence[str]) -> list[Middleware]:
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],  # the OpenAI and Anthropic clients each send many of their own
+        expose_headers=["*"],
+        allow_private_network=True,  # a public site that calls a server on the user's machine
     )
+    return [cors] if origins else []
 
 
 async def _refuse_route(request: Request, error: Exception) -> NoReturn:

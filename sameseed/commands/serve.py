@@ -58,4 +58,4 @@ def _greeting(settings: Settings) -> str:
     key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
     body = json.dumps({"prompt": "Once upon a time", "max_tokens": 32, "seed": 7})
     curl = f"curl {shlex.quote(url + '/v1/completions')}{key} -d {shlex.quote(body)}"
-    return f"\nServing {settings.model} at {url}\n\n  {curl}\n"
+    return f"\nServing {settings.model} at {url}\nOpen it in a browser to chat, or try:\n\n  {curl}\n"

@@ -8,7 +8,7 @@ import zipfile
 from harness.servers import ROOT
 
 
-def test_the_wheel_that_the_image_builds_holds_every_module_and_nothing_else(tmp_path):
+def test_the_wheel_that_the_image_builds_holds_every_module_and_the_page_and_nothing_else(tmp_path):
     sent_to_docker = re.findall(r"^!(.+)$", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
     (source := tmp_path / "source").mkdir()
     subprocess.run(
@@ -25,4 +25,5 @@ def test_the_wheel_that_the_image_builds_holds_every_module_and_nothing_else(tmp
     modules = subprocess.check_output(
         ["find", "-L", "sameseed", "-name", "*.py"], cwd=ROOT, text=True
     ).split()
-    assert shipped == {*modules, "sameseed/py.typed"}
+    page = [str(file.relative_to(ROOT)) for file in (ROOT / "sameseed/frontend/page/static").iterdir()]
+    assert shipped == {*modules, *page, "sameseed/py.typed"}
