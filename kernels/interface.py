@@ -16,12 +16,18 @@ from sameseed.kernels.operands import (
     Attention,
     Batch,
     Commits,
+    DeltaRule,
     KVCache,
     Matrix,
     Norm,
+    Router,
+    Routes,
     Rows,
     Samples,
     SlotTables,
+    Stack,
+    StateCache,
+    StateMoves,
     Watermark,
 )
 from sameseed.kernels.quantized import Weight
@@ -58,6 +64,9 @@ class Kernels(ABC):
     def kv_cache(self, pages: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> KVCache: ...
 
     @abstractmethod
+    def state_cache(self, cells: int, rule: DeltaRule) -> StateCache: ...
+
+    @abstractmethod
     def embed(self, ids: Tensor, table: Matrix, out: Tensor, scale: float = 1.0, add: bool = False) -> None:
         """Set each row of `out` to, or with `add` raise it by, `scale` times its id's row of the table."""
 
@@ -71,12 +80,16 @@ class Kernels(ABC):
         """
 
     @abstractmethod
+    def scale(self, x: Tensor, factor: float, out: Tensor, add: Tensor | None = None) -> None:
+        """Add `add` to `x` in place, then set `out`, which may be `x`, to factor * x."""
+
+    @abstractmethod
     def matmul(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
         """out = x @ weight.T + bias"""
 
     @abstractmethod
-    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
-        """out = f(x); or if `x` is twice as wide as `out`, f(its first half) * its second half."""
+    def activate(self, x: Tensor, activation: Activation, out: Tensor, times: Tensor | None = None) -> None:
+        """out = f(x) * times. `out` may be either."""
 
     @abstractmethod
     def soft_cap(self, logits: Tensor, cap: float) -> None:
@@ -86,6 +99,8 @@ class Kernels(ABC):
     def rotate_and_store(self, qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache) -> None:
         """Normalize and rotate the queries in place, do the same to the keys, and cache keys and values.
 
+        If `qkv` holds only queries, nothing is cached.
+
         If a value is not finite, serving kernels cache zero for it and NaN for its key. Then only the queries
         that attend to it become NaN. A cached NaN value would reach masked queries too, as 0 * NaN is NaN.
         """
@@ -93,6 +108,34 @@ class Kernels(ABC):
     @abstractmethod
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache, out: Tensor) -> None:
         """Causal attention of the queries in `qkv` over the cache, which holds this step's keys too."""
+
+    @abstractmethod
+    def delta_rule(
+        self, x: Tensor, rule: DeltaRule, moves: StateMoves, cache: StateCache, out: Tensor
+    ) -> None:
+        """The convolution and the recurrence, token by token. `x` may be overwritten."""
+
+    @abstractmethod
+    def dispatch(
+        self, x: Tensor, logits: Tensor, router: Router, tokens: Tensor, routes: Routes, out: Tensor
+    ) -> None:
+        """Fill in `routes`, and copy the rows of `x` to their places in `out`.
+
+        The rows from `tokens[0]` on are padding. Even logits that are NaN choose distinct, real experts.
+        """
+
+    @abstractmethod
+    def expert_matmul(self, x: Tensor, stack: Stack, routes: Routes, out: Tensor) -> None:
+        """Multiply each group of rows by its expert's matrix, if the stack has it. No other is read."""
+
+    @abstractmethod
+    def combine(
+        self, x: Tensor, routes: Routes, out: Tensor, shared: Tensor | None = None, gate: Tensor | None = None
+    ) -> None:
+        """out = sigmoid(gate) * shared + each token's weighted rows of `x`, added best expert first.
+
+        `gate` is float32 [tokens, 1], and `shared` may be `out`.
+        """
 
     @abstractmethod
     def commit(self, commits: Commits, tables: SlotTables) -> None:

@@ -13,7 +13,9 @@ from torch import Tensor
 from sameseed.kernels.quantized import Coding
 
 PAGE_TOKENS = 16
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
+CONVOLUTION_TOKENS = 4  # that the delta rule's convolution spans
+STACK_ALIGNMENT = 16  # each expert of a stack has a multiple of this many outputs
 TOP_LOGPROBS = 20
 NONE = -1
 
@@ -24,7 +26,10 @@ NOT_FINITE = -2
 # Penalised logits are clamped to this, so that dividing by any temperature stays finite.
 LOGIT_LIMIT = 1e30
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "clamped_swiglu"]
+# gpt-oss's clamped_swiglu is g * sigmoid(ALPHA * g) * (u + 1), with g and the size of u cut to LIMIT.
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+UNIT_LENGTH_EPS = 1e-6  # added to the squared length of the delta rule's queries and keys
 
 
 def pages_for(tokens: int) -> int:
@@ -66,9 +71,13 @@ class Attention:
     scale: float
     window: int = 0  # a query sees this many keys, its own included; 0 for all
     soft_cap: float = 0.0  # a scaled score s becomes cap * tanh(s / cap); 0 for none
-    rotation: Tensor | None = None  # float32 [positions, head_size]: cosines, then sines
+    # float32 [positions, R]: cosines, then sines. A head's first R dimensions turn, i paired with i + R / 2.
+    rotation: Tensor | None = None
     query_norm: Norm | None = None  # RMS, over each head, before the rotation
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    query_scales: Tensor | None = None  # float32 [positions], applied after the rotation
+    sinks: Tensor | None = None  # float32 [heads]: one more score, not scaled, for a value of zero
 
 
 @dataclass(frozen=True)
@@ -88,7 +97,78 @@ class Batch:
     places: Tensor  # [tokens] page * PAGE_TOKENS + offset, where the key and value go; NONE in padding
     token_starts: Tensor  # [sequences + 1]; padding sequences come last and have no tokens
     page_starts: Tensor  # [sequences] where each sequence's pages begin in `pages`
-    pages: Tensor  # [any]
+    pages: Tensor  # [any]; a page that lies before the window of the sequence's first token may be NONE
+
+
+@dataclass(frozen=True)
+class Router:
+    """A token takes the experts with the highest logits, a tie going to the lowest index."""
+
+    renormalized: bool  # whether the weights are a softmax over the chosen experts, or over all
+    expert_scales: Tensor | None = None  # float32 [experts]; they multiply the weights
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Each of a token's experts gets a copy of its row. The copies are grouped by expert.
+
+    There is room for min(experts, tokens * chosen) groups.
+    """
+
+    places: Tensor  # [tokens, chosen] the rows of the copies, best expert first; NONE in padding
+    weights: Tensor  # float32 [tokens, chosen]
+    experts: Tensor  # [groups] those in use, ascending, then NONE
+    starts: Tensor  # [groups + 1] each group's first row; an unused group has no rows
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The matrices of consecutive experts, each with its outputs and biases padded to STACK_ALIGNMENT."""
+
+    matrix: Matrix
+    experts: range
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """One layer's gated delta rule. `reference.delta_rule` has the formulas.
+
+    A row of its input holds the query, key and value heads, which are the convolution's channels. Then come
+    each value head's logit of beta, and then each one's time step.
+    """
+
+    key_heads: int
+    value_heads: int  # a multiple of key_heads
+    key_size: int
+    value_size: int
+    alternating: bool  # whether value head h has the key head h % key_heads; else neighbours share one
+    taps: Tensor  # float32 [CONVOLUTION_TOKENS, channels], the oldest token's first
+    decay_rates: Tensor  # float32 [value_heads]
+    step_biases: Tensor  # float32 [value_heads]
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+
+@dataclass(frozen=True)
+class StateCache:
+    """One layer's recurrent states, as `Kernels.state_cache` laid them out. Unwritten cells hold anything."""
+
+    recent: Tensor  # float32 [cells, CONVOLUTION_TOKENS - 1, channels]: the convolution's latest inputs
+    memory: Tensor  # float32 [cells, value_heads, ...]
+
+
+@dataclass(frozen=True)
+class StateMoves:
+    """Which cells a step's sequences load their states from, and save them to.
+
+    A sequence may save to the cell that it loads only if no other loads it. No cell is saved to twice.
+    """
+
+    token_starts: Tensor  # as in `Batch`
+    loads: Tensor  # [sequences]; NONE for the empty state
+    saves: Tensor  # [tokens] the cell for the state after each token, or NONE
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,10 @@ class Quantized:
 Weight = Tensor | Quantized
 
 
+def rows_of(weight: Weight, index: Tensor | slice) -> Weight:
+    return weight[index] if isinstance(weight, Tensor) else weight.rows(index)
+
+
 def format_of(weight: Weight) -> object:
     """Matrices with equal formats can be stacked."""
     if isinstance(weight, Tensor):

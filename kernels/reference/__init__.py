@@ -3,29 +3,51 @@
 torch's sums depend on the batch, so these never serve.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from sameseed.kernels.interface import Kernels
 from sameseed.kernels.operands import (
+    CONVOLUTION_TOKENS,
     NONE,
     PAGE_TOKENS,
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
     Activation,
     Attention,
     Batch,
     Commits,
+    DeltaRule,
     KVCache,
     Matrix,
     Norm,
+    Router,
+    Routes,
     Rows,
     Samples,
     SlotTables,
+    Stack,
+    StateCache,
+    StateMoves,
     Watermark,
 )
 from sameseed.kernels.quantized import Quantized, Weight
+from sameseed.kernels.reference import experts
+from sameseed.kernels.reference.delta_rule import delta_rule
 from sameseed.kernels.reference.sampler import sample_row
 from sameseed.kernels.rounding import Rounding, largest_cached, rounded_to_bfloat16, rounded_to_int8
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "clamped_swiglu": lambda x: (gate := x.clamp(max=SWIGLU_LIMIT)) * torch.sigmoid(SWIGLU_ALPHA * gate),
+}
 
 
 class ReferenceKernels(Kernels):
@@ -51,6 +73,12 @@ class ReferenceKernels(Kernels):
         )
         return KVCache(keys, values)
 
+    def state_cache(self, cells: int, rule: DeltaRule) -> StateCache:
+        return StateCache(
+            torch.empty(cells, CONVOLUTION_TOKENS - 1, rule.channels, device=self.device),
+            torch.empty(cells, rule.value_heads, rule.key_size, rule.value_size, device=self.device),
+        )
+
     def embed(self, ids: Tensor, table: Matrix, out: Tensor, scale: float = 1.0, add: bool = False) -> None:
         rows = table.data[ids].float() * scale
         out.copy_(out + rows if add else rows)
@@ -66,6 +94,11 @@ class ReferenceKernels(Kernels):
             x[chosen] += add[chosen]
         out[real] = normalized(x[chosen].float(), norm).to(out.dtype)
 
+    def scale(self, x: Tensor, factor: float, out: Tensor, add: Tensor | None = None) -> None:
+        if add is not None:
+            x += add
+        out.copy_(x.float() * factor)
+
     def matmul(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
         data = weight.data
         if self.rounding == "bfloat16":
@@ -75,10 +108,11 @@ class ReferenceKernels(Kernels):
             x, data = rounded_to_int8(x[:, order]), data[:, order]
         out.copy_(functional.linear(x.float(), data.float(), weight.bias))
 
-    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
-        gate, *up = x.float().split(out.shape[1], dim=1)
-        gate = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
-        out.copy_(gate * up[0] if up else gate)
+    def activate(self, x: Tensor, activation: Activation, out: Tensor, times: Tensor | None = None) -> None:
+        factor = torch.ones(()) if times is None else times.float()
+        if activation == "clamped_swiglu":
+            factor = factor.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
+        out.copy_(_ACTIVATIONS[activation](x.float()) * factor)
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         logits.copy_(cap * torch.tanh(logits / cap))
@@ -87,6 +121,12 @@ class ReferenceKernels(Kernels):
         queries, keys, values = split_heads(qkv, attention)
         queries.copy_(rotated(queries.float(), attention.query_norm, attention.rotation, batch.positions))
         keys = rotated(keys.float(), attention.key_norm, attention.rotation, batch.positions)
+        if attention.query_scales is not None:
+            queries *= attention.query_scales[batch.positions, None, None]
+        if not keys.numel():
+            return
+        if attention.value_norm:
+            values = normalized(values.float(), attention.value_norm)
         real = batch.places != NONE
         largest = largest_cached(cache.keys.dtype)
         for pages, new in ((cache.keys, keys), (cache.values, values)):
@@ -102,7 +142,32 @@ class ReferenceKernels(Kernels):
             length = int(positions[-1]) + 1
             pages = batch.pages[first_page : first_page + -(-length // PAGE_TOKENS)]
             keys, values = (part[pages].flatten(0, 1)[:length].float() for part in (cache.keys, cache.values))
+            values[pages.repeat_interleave(PAGE_TOKENS)[:length] == NONE] = 0
             out[start:end] = attended(queries[start:end], keys, values, positions, attention).flatten(1)
+
+    def delta_rule(
+        self, x: Tensor, rule: DeltaRule, moves: StateMoves, cache: StateCache, out: Tensor
+    ) -> None:
+        delta_rule(x, rule, moves, cache, out)
+
+    def dispatch(
+        self, x: Tensor, logits: Tensor, router: Router, tokens: Tensor, routes: Routes, out: Tensor
+    ) -> None:
+        experts.dispatch(x, logits[: int(tokens)], router, routes, out)
+
+    def expert_matmul(self, x: Tensor, stack: Stack, routes: Routes, out: Tensor) -> None:
+        whole, starts = stack.matrix, routes.starts.tolist()
+        for expert, start, end in zip(routes.experts.tolist(), starts, starts[1:], strict=False):
+            if expert in stack.experts:
+                first = stack.experts.index(expert) * whole.outputs // len(stack.experts)
+                own = slice(first, first + out.shape[1])
+                bias = None if whole.bias is None else whole.bias[own]
+                self.matmul(x[start:end], replace(whole, data=whole.data[own], bias=bias), out[start:end])
+
+    def combine(
+        self, x: Tensor, routes: Routes, out: Tensor, shared: Tensor | None = None, gate: Tensor | None = None
+    ) -> None:
+        experts.combine(x, routes, out, shared, gate)
 
     def commit(self, commits: Commits, tables: SlotTables) -> None:
         real = commits.slots != NONE
@@ -125,8 +190,8 @@ def normalized(x: Tensor, norm: Norm) -> Tensor:
 
 
 def split_heads(qkv: Tensor, attention: Attention) -> tuple[Tensor, ...]:
-    heads = qkv.view(len(qkv), -1, attention.head_size)
-    return tuple(heads.split([attention.heads, attention.kv_heads, attention.kv_heads], dim=1))
+    heads = qkv.unflatten(1, (-1, attention.head_size))
+    return heads[:, : attention.heads], *heads[:, attention.heads :].tensor_split(2, dim=1)
 
 
 def rotated(heads: Tensor, norm: Norm | None, rotation: Tensor | None, positions: Tensor) -> Tensor:
@@ -135,8 +200,8 @@ def rotated(heads: Tensor, norm: Norm | None, rotation: Tensor | None, positions
     if rotation is None:
         return heads
     cos, sin = rotation[positions, None].chunk(2, dim=-1)
-    low, high = heads.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    low, high, unturned = heads.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, unturned], dim=-1)
 
 
 def attended(
@@ -148,4 +213,7 @@ def attended(
         scores = attention.soft_cap * torch.tanh(scores / attention.soft_cap)
     age = positions[:, None] - torch.arange(len(keys), device=keys.device)
     scores = scores.masked_fill((age < 0) | (age >= (attention.window or len(keys))), -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1), values.repeat_interleave(group, dim=1))
+    if attention.sinks is not None:
+        scores = torch.cat([scores, attention.sinks[:, None, None].expand(-1, len(queries), 1)], dim=2)
+    weights = scores.softmax(dim=-1)[..., : len(keys)]
+    return torch.einsum("hqk,khd->qhd", weights, values.repeat_interleave(group, dim=1))

@@ -1,35 +1,23 @@
 """Tests RoPE, the KV write and attention together, since each kernel set has its own page layout."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from sameseed.kernels.interface import Kernels
-from sameseed.kernels.operands import NONE, PAGE_TOKENS, Attention, Batch
-from sameseed.workers.check.trial import Trial, batch_of, indexes, moved, unwritten
-
-SEQUENCES = 3
-
-
-@dataclass(frozen=True)
-class Token:
-    sequence: int
-    position: int
+from sameseed.kernels.operands import NONE, PAGE_TOKENS, Attention, Batch, KVCache
+from sameseed.workers.check.sequences import SequenceTrial, Token
+from sameseed.workers.check.trial import batch_of, indexes, moved, unwritten
 
 
-class AttentionTrial(Trial):
-    """Its rows are the last tokens of a few sequences. Each run of consecutive rows becomes one chunk."""
-
+class AttentionTrial(SequenceTrial):
     name = "attention"
+    shares_cache = False  # whether a second layer, with queries only, reads the cache too
 
     def draw_inputs(self) -> None:
-        shape, chunk = self.shape, -(-self.rows // SEQUENCES)
-        lengths = [shape.context, self.pick.randint(1, shape.context // 2 + 1), chunk]
-        self.tokens = [Token(s, p) for s, length in enumerate(lengths) for p in range(length)]
-        self.asked = [i for i, t in enumerate(self.tokens) if t.position >= lengths[t.sequence] - chunk]
-        self.rows = len(self.asked)
+        shape, lengths = self.shape, self.draw_sequences()
         self.page_starts = [0, *accumulate(-(-length // PAGE_TOKENS) for length in lengths)]
         self.pages = self.pick.sample(range(self.page_starts[-1] + 2), self.page_starts[-1])
         width = (shape.heads + 2 * shape.kv_heads) * shape.head_size
@@ -62,28 +50,28 @@ class AttentionTrial(Trial):
         )
         cache.keys.fill_(torch.nan)
         cache.values.fill_(torch.nan)
-        if past := self.before(asked):
+        if past := sorted(set(self.up_to(asked)) - set(asked)):
             kernels.rotate_and_store(
                 batch_of(kernels, self.qkv, past, 0), attention, self.batch(kernels, past, 0), cache
             )
         qkv, batch = batch_of(kernels, self.qkv, asked, padding), self.batch(kernels, asked, padding)
+        queries = qkv[:, : attention.heads * attention.head_size].clone()
+        results = [self.attended(kernels, qkv, attention, batch, cache)]
+        if self.shares_cache:
+            results.append(self.attended(kernels, queries, attention, batch, cache))
+        return results
+
+    def attended(
+        self, kernels: Kernels, qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache
+    ) -> Tensor:
         out = unwritten(kernels, len(qkv), attention.heads * attention.head_size, dtype=self.activations)
         kernels.rotate_and_store(qkv, attention, batch, cache)
         kernels.attend(qkv, attention, batch, cache, out)
-        return [out]
-
-    def before(self, asked: list[int]) -> list[int]:
-        """The tokens outside the batch that its rows attend to."""
-        last = {self.tokens[index].sequence: index for index in sorted(asked)}
-        return sorted(
-            {i for i, token in enumerate(self.tokens) if i < last.get(token.sequence, 0)} - set(asked)
-        )
+        return out
 
     def batch(self, kernels: Kernels, chosen: list[int], padding: int) -> Batch:
         tokens = [self.tokens[index] for index in chosen]
-        starts = [
-            i for i, t in enumerate(tokens) if i == 0 or tokens[i - 1] != Token(t.sequence, t.position - 1)
-        ]
+        starts = self.chunk_starts(chosen)
         return Batch(
             tokens=indexes(kernels, [0] * (len(tokens) + padding)),
             positions=indexes(kernels, [token.position for token in tokens] + [0] * padding),
@@ -92,8 +80,17 @@ class AttentionTrial(Trial):
             page_starts=indexes(
                 kernels, [self.page_starts[tokens[i].sequence] for i in starts] + [0] * padding
             ),
-            pages=indexes(kernels, self.pages),
+            pages=indexes(kernels, self.visible_pages(tokens)),
         )
+
+    def visible_pages(self, tokens: list[Token]) -> list[int]:
+        """All pages, with NONE for those that lie before the window of every token."""
+        pages, window = list(self.pages), self.attention.window
+        for sequence, first in enumerate(self.page_starts[:-1] if window else ()):
+            oldest = min((token.position for token in tokens if token.sequence == sequence), default=0)
+            gone = max(oldest - window + 1, 0) // PAGE_TOKENS
+            pages[first : first + gone] = [NONE] * gone
+        return pages
 
     def place(self, token: Token) -> int:
         page, offset = divmod(token.position, PAGE_TOKENS)
@@ -106,3 +103,21 @@ class WindowTrial(AttentionTrial):
     def draw_attention(self, positions: int) -> Attention:
         shape, window = self.shape, self.pick.randint(1, positions // 2 + 1)
         return Attention(shape.heads, shape.kv_heads, shape.head_size, 2 * shape.head_size**-0.5, window, 3.0)
+
+
+class SinkTrial(AttentionTrial):
+    """Also the rest of what only some families have: partial RoPE, a value norm, and a shared cache."""
+
+    name = "attention with sinks"
+    shares_cache = True
+
+    def draw_attention(self, positions: int) -> Attention:
+        size = self.shape.head_size
+        angles = self.normal(positions, size // 6 + 1, scale=3)
+        return replace(
+            super().draw_attention(positions),
+            rotation=torch.cat([angles.cos(), angles.sin()], dim=1),
+            value_norm=self.norm(size),
+            query_scales=1 + self.normal(positions, scale=0.2),
+            sinks=2 + self.normal(self.shape.heads, scale=2),
+        )

@@ -9,9 +9,18 @@ from torch import Tensor
 
 from sameseed.kernels.interface import Kernels
 from sameseed.kernels.reference import ReferenceKernels
-from sameseed.workers.check.attention import AttentionTrial, WindowTrial
+from sameseed.workers.check.attention import AttentionTrial, SinkTrial, WindowTrial
+from sameseed.workers.check.delta_rule import DeltaRuleTrial
+from sameseed.workers.check.experts import ExpertsTrial, QuantizedExpertsTrial
 from sameseed.workers.check.finding import Finding
-from sameseed.workers.check.layers import ActivateTrial, EmbedTrial, MatmulTrial, NormTrial, SoftCapTrial
+from sameseed.workers.check.layers import (
+    ActivateTrial,
+    EmbedTrial,
+    MatmulTrial,
+    NormTrial,
+    ScaleTrial,
+    SoftCapTrial,
+)
 from sameseed.workers.check.quantized import QuantizedTrial
 from sameseed.workers.check.sampling import CommitTrial, SamplerTrial, WatermarkTrial
 from sameseed.workers.check.trial import Trial, TrialShape
@@ -19,12 +28,17 @@ from sameseed.workers.check.trial import Trial, TrialShape
 TRIALS: tuple[type[Trial], ...] = (
     EmbedTrial,
     NormTrial,
+    ScaleTrial,
     MatmulTrial,
     QuantizedTrial,
     ActivateTrial,
     SoftCapTrial,
     AttentionTrial,
     WindowTrial,
+    SinkTrial,
+    DeltaRuleTrial,
+    ExpertsTrial,
+    QuantizedExpertsTrial,
     SamplerTrial,
     WatermarkTrial,
     CommitTrial,

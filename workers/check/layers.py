@@ -1,5 +1,7 @@
 """Trials of the kernels that treat each token alone."""
 
+from typing import get_args
+
 import torch
 from torch import Tensor
 
@@ -43,6 +45,21 @@ class NormTrial(Trial):
         return [x, summed, add, gathered]
 
 
+class ScaleTrial(Trial):
+    name = "scale"
+
+    def draw_inputs(self) -> None:
+        self.x = self.normal(self.rows, self.shape.width)
+        self.add = self.normal(self.rows, self.shape.width, dtype=self.activations)
+
+    def run(self, kernels: Kernels, rows: list[int], padding: int) -> list[Tensor]:
+        x, add = batch_of(kernels, self.x, rows, padding), batch_of(kernels, self.add, rows, padding)
+        summed = unwritten(kernels, *x.shape, dtype=self.activations)
+        kernels.scale(x, 0.3, summed, add=add)
+        kernels.scale(add, 1.7, add)
+        return [x, summed, add]
+
+
 class MatmulTrial(Trial):
     name = "matmul"
 
@@ -65,18 +82,18 @@ class ActivateTrial(Trial):
     name = "activate"
 
     def draw_inputs(self) -> None:
-        self.x = self.normal(self.rows, 2 * self.shape.outputs, dtype=self.activations, scale=2)
+        self.x = self.normal(self.rows, 2 * self.shape.outputs, dtype=self.activations, scale=4)
         self.x[::3, self.shape.outputs // 2] = -200  # its exponential overflows
 
     def run(self, kernels: Kernels, rows: list[int], padding: int) -> list[Tensor]:
         x = batch_of(kernels, self.x, rows, padding)
 
-        def activated(activation: Activation, width: int) -> Tensor:
-            out = unwritten(kernels, len(x), width, dtype=self.activations)
-            kernels.activate(x, activation, out)
-            return out
-
-        return [activated("silu", self.shape.outputs), activated("gelu_tanh", x.shape[1])]
+        gate, times = x.chunk(2, dim=1)
+        results = [unwritten(kernels, *gate.shape, dtype=self.activations) for _ in get_args(Activation)]
+        for activation, out in zip(get_args(Activation), results, strict=True):
+            kernels.activate(gate, activation, out, times)
+        kernels.activate(x, "gelu_tanh", x)
+        return [*results, x]
 
 
 class SoftCapTrial(Trial):
