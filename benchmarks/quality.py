@@ -18,6 +18,7 @@ from benchmarks.rounds import Figures, show
 from harness.synthetic import batch_for
 from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.settings import DEFAULT_MODEL, Settings
+from sameseed.workers.model.blocks.base import Inputs
 from sameseed.workers.startup import load_model
 
 CHUNK = 512
@@ -55,12 +56,12 @@ def main() -> None:
 def logprobs(settings: Settings, chunks: Tensor) -> Tensor:
     decoder = load_model(settings, open_checkpoint(settings.model, weights=True), CHUNK)
     batch = batch_for(1, CHUNK, CHUNK, 1, decoder.kernels.device)
-    caches, activations = decoder.new_caches(len(batch.pages)), decoder.new_activations(CHUNK)
+    caches, activations = decoder.new_caches(lambda _: len(batch.pages)), decoder.new_activations(CHUNK)
     scored = torch.arange(CHUNK // 2, CHUNK - 1, dtype=torch.int32, device=decoder.kernels.device)
     logits = torch.empty(len(chunks), len(scored), decoder.spec.logits, device=decoder.kernels.device)
     for chunk, out in zip(chunks, logits, strict=True):
         batch.tokens.copy_(chunk)
-        decoder.read(batch, caches, activations)
+        decoder.read(Inputs({0: batch}), caches, activations)
         decoder.predict(scored, activations, out)
     return logits.flatten(0, 1).log_softmax(dim=1)
 

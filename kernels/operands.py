@@ -6,6 +6,7 @@ Index tensors are int32. Only the last dimension of a tensor is sure to be conti
 
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import Literal
 
 from torch import Tensor
@@ -146,7 +147,7 @@ class DeltaRule:
     decay_rates: Tensor  # float32 [value_heads]
     step_biases: Tensor  # float32 [value_heads]
 
-    @property
+    @cached_property
     def channels(self) -> int:
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 

@@ -28,7 +28,7 @@ class Engine:
     ) -> None:
         self.decoder, self.vocabulary, self.sizes, self.watermark = decoder, vocabulary, sizes, watermark
         self.fingerprint = fingerprint
-        self.scheduler = Scheduler(sizes)
+        self.scheduler = Scheduler(sizes, decoder.cache_bytes.keys())
         self.runner = Runner(decoder, sizes, vocabulary.size, watermark)
         self._in_step = False
 
@@ -89,7 +89,7 @@ class Engine:
         return [whole[request.id] for request in requests]
 
     def stats(self) -> EngineStats:
-        slots, pages = self.scheduler.slots, self.scheduler.pages.pool
+        slots, pages = self.scheduler.slots, self.scheduler.caches.fullest
         return EngineStats(
             waiting=len(self.scheduler.roster.waiting),
             slots_used=slots.pool.used,

@@ -103,7 +103,7 @@ def watermark_of(settings: Settings) -> Watermark | None:
 def load_model(
     settings: Settings, checkpoint: Checkpoint, context: int, kernels: Kernels | None = None
 ) -> Decoder:
-    spec, stored = spec_of(checkpoint), open_weights(checkpoint)
+    spec, stored = spec_of(checkpoint, context), open_weights(checkpoint)
     weights = QuantizingWeights(stored, BITS[settings.quantize]) if settings.quantize else stored
     kernels = kernels or choose_kernels(settings, weights.integer_coded)
     if 0 < spec.learned_positions < context:

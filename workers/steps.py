@@ -13,12 +13,20 @@ from numpy.typing import NDArray
 from sameseed.core.messages import PackedBias, Sampling
 
 
+class CachePlaces(Struct, gc=False):
+    """Where the layers keep a sequence's earlier tokens."""
+
+    pages: dict[int, bytes]  # by window: its KV pages, as int32
+    state: int | None = None  # the cell that its recurrent state is loaded from; NONE at its start
+    saves: dict[int, int] = {}  # the cell for the state after so many of its tokens
+
+
 class Chunk(Struct, gc=False):
     """Consecutive tokens of one sequence."""
 
     tokens: list[int]
     start: int  # the first token's position
-    pages: bytes  # int32: the sequence's KV pages
+    places: CachePlaces
     sampled_row: int | None = None  # if set, the only token is the one that this row sampled a step ago
 
 

@@ -16,8 +16,9 @@ from sameseed.kernels.cpu.jit.memory import load, prefetch, store
 from sameseed.kernels.cpu.jit.team import Launch, Program, Team
 from sameseed.kernels.cpu.jit.vectors import LANES, fma, full
 from sameseed.kernels.interface import KernelCalls
-from sameseed.kernels.operands import KVCache
+from sameseed.kernels.operands import PAGE_TOKENS, KVCache
 from sameseed.workers import machine
+from sameseed.workers.model.blocks.mlp import activate
 from sameseed.workers.model.decoder import Decoder, Layer
 
 _SPINS = 100_000
@@ -99,7 +100,7 @@ def _matmuls(decoder: Decoder, rows: int) -> Case:
 
 
 def _each_layer(decoder: Decoder, pages: int, call: Callable[[Layer, KVCache], None]) -> KernelCalls:
-    caches = decoder.new_caches(pages)
+    caches = decoder.new_caches(lambda _: pages)
     for cache in caches:
         cache.keys.normal_()
         cache.values.normal_()
@@ -114,7 +115,7 @@ def _each_layer(decoder: Decoder, pages: int, call: Callable[[Layer, KVCache], N
 def _attention(decoder: Decoder, sequences: int, queries: int, keys: int) -> Case:
     spec, batch = decoder.spec, batch_for(sequences, keys, queries, 1, decoder.kernels.device)
     a = decoder.new_activations(sequences * queries)
-    qkv, attended = a.buffers[decoder.layers[0].mixer.buffer_widths]
+    qkv, attended = a.of(decoder.layers[0].mixer)
     qkv.normal_()
     step = _each_layer(
         decoder,
@@ -122,13 +123,13 @@ def _attention(decoder: Decoder, sequences: int, queries: int, keys: int) -> Cas
         lambda layer, cache: decoder.kernels.attend(qkv, layer.mixer.attention, batch, cache, attended),
     )
     pairs, size = int((batch.positions + 1).sum()), len(spec.layers) * spec.head_size
-    return Case(step, 4 * pairs * spec.heads * size, sequences * keys * decoder.cache_bytes_per_token)
+    return Case(step, 4 * pairs * spec.heads * size, sequences * keys / PAGE_TOKENS * decoder.cache_bytes[0])
 
 
 def _row_kernels(decoder: Decoder, rows: int) -> dict[str, Case]:
     k, a = decoder.kernels, decoder.new_activations(rows)
     batch = batch_for(1, rows, rows, 1, k.device)
-    (qkv, _), (up, activated) = (a.buffers[block.buffer_widths] for block in decoder.layers[0])
+    (qkv, _), (up, activated) = a.of(decoder.layers[0].mixer), a.of(decoder.layers[0].feed_forwards[0])
     calls = {
         "norm": (
             lambda layer, _: k.norm(a.stream, layer.mixer.norm, a.normed, a.update),
@@ -139,7 +140,7 @@ def _row_kernels(decoder: Decoder, rows: int) -> dict[str, Case]:
             2 * qkv.nbytes,
         ),
         "activation": (
-            lambda *_: k.activate(up, decoder.spec.activation, activated),
+            lambda *_: activate(k, up, decoder.spec.activation, activated),
             up.nbytes + activated.nbytes,
         ),
     }

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from sameseed.core.checkpoint import files
-from sameseed.core.checkpoint.families import FAMILIES
+from sameseed.core.checkpoint.families import FAMILIES, check_supported
 from sameseed.core.checkpoint.fields import (
     ArchitectureFields,
     ConfigFields,
@@ -166,6 +166,7 @@ def open_folder(model: str, revision: str | None, weights: bool) -> Checkpoint:
     if weights:
         checkpoint.schemes()  # before a long download
         if not is_folder:
+            check_supported(config)
             _download_weights(model, folder)
         checkpoint.weight_files()
     return checkpoint

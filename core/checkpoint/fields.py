@@ -5,6 +5,9 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 Size = Annotated[int, Meta(ge=1, lt=2**31)]
+SizeOrZero = Annotated[int, Meta(ge=0, lt=2**31)]
+Experts = Annotated[int, Meta(ge=0, le=4096)]
+DeltaHeadSize = Annotated[int, Meta(ge=1, le=256)]
 Count = Annotated[int, Meta(ge=0, lt=2**63 - 1)]
 Layers = Annotated[int, Meta(ge=1, le=10_000)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
@@ -47,13 +50,33 @@ class ArchitectureFields(Struct):
     num_attention_heads: Size | None = None
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
-    sliding_window: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+    sliding_window: SizeOrZero | None = None
     rms_norm_eps: NotNegative | None = None
     rope_theta: Positive | None = None
     rope_local_base_freq: Positive | None = None
     query_pre_attn_scalar: Positive | None = None
     attn_logit_softcapping: NotNegative | None = None
     final_logit_softcapping: NotNegative | None = None
+    layer_types: list[str] | None = None
+    layers_block_type: list[str] | None = None
+    num_experts: Experts | None = None
+    num_local_experts: Experts | None = None
+    moe_intermediate_size: Size | None = None
+    shared_expert_intermediate_size: SizeOrZero | None = None
+    shared_intermediate_size: SizeOrZero | None = None
+    decoder_sparse_step: Size | None = None
+    linear_num_key_heads: Size | None = None
+    linear_num_value_heads: Size | None = None
+    linear_key_head_dim: DeltaHeadSize | None = None
+    linear_value_head_dim: DeltaHeadSize | None = None
+    global_head_dim: Size | None = None
+    num_global_key_value_heads: Size | None = None
+    num_kv_shared_layers: SizeOrZero | None = None
+    hidden_size_per_layer_input: SizeOrZero | None = None
+    embedding_multiplier: Positive | None = None
+    attention_multiplier: Positive | None = None
+    residual_multiplier: Positive | None = None
+    logits_scaling: Positive | None = None
     n_embd: Size | None = None
     n_inner: Size | None = None
     n_layer: Layers | None = None

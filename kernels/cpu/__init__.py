@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sameseed.kernels.cpu import attention as attention_kernels
-from sameseed.kernels.cpu import rowwise
+from sameseed.kernels.cpu import delta_rule, experts, rotary, rowwise
 from sameseed.kernels.cpu.arena import Arena
 from sameseed.kernels.cpu.jit.team import Launch, Program, Team, launch, launch_rows
 from sameseed.kernels.cpu.jit.vectors import LANES
@@ -20,18 +20,25 @@ from sameseed.kernels.cpu.sampler.noise import WatermarkFields
 from sameseed.kernels.cpu.tiles import TILE_ROWS
 from sameseed.kernels.interface import KernelCalls, Kernels
 from sameseed.kernels.operands import (
+    CONVOLUTION_TOKENS,
     MAX_HEAD_SIZE,
     PAGE_TOKENS,
     Activation,
     Attention,
     Batch,
     Commits,
+    DeltaRule,
     KVCache,
     Matrix,
     Norm,
+    Router,
+    Routes,
     Rows,
     Samples,
     SlotTables,
+    Stack,
+    StateCache,
+    StateMoves,
     Watermark,
 )
 from sameseed.kernels.quantized import Weight
@@ -73,6 +80,13 @@ class NumbaKernels(Kernels):
         both = self._arena.empty(pages, kv_heads, 2, floats, dtype=dtype)
         return KVCache(both[:, :, 0], both[:, :, 1])
 
+    def state_cache(self, cells: int, rule: DeltaRule) -> StateCache:
+        floats = rule.key_size * (rule.value_size + -rule.value_size % LANES)
+        return StateCache(
+            self._arena.empty(cells, CONVOLUTION_TOKENS - 1, rule.channels, dtype=torch.float32),
+            self._arena.empty(cells, rule.value_heads, floats, dtype=torch.float32),
+        )
+
     def embed(self, ids: Tensor, table: Matrix, out: Tensor, scale: float = 1.0, add: bool = False) -> None:
         self._add(self._matrices.embed(ids, table, out, scale, add))
 
@@ -81,18 +95,22 @@ class NumbaKernels(Kernels):
     ) -> None:
         self._add(launch_rows(rowwise.add_and_norm, rowwise.AddAndNorm(x, norm, out, add, sources), out))
 
+    def scale(self, x: Tensor, factor: float, out: Tensor, add: Tensor | None = None) -> None:
+        self._add(launch_rows(rowwise.scale, rowwise.Scale(x, factor, out, add), out))
+
     def matmul(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
         self._add(*self._matrices.multiply(x, weight, out))
 
-    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
-        self._add(launch_rows(rowwise.activate, rowwise.Activate(x, out, activation == "gelu_tanh"), out))
+    def activate(self, x: Tensor, activation: Activation, out: Tensor, times: Tensor | None = None) -> None:
+        arguments = rowwise.Activate(x, rowwise.ACTIVATIONS.index(activation), out, times)
+        self._add(launch_rows(rowwise.activate, arguments, out))
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         self._add(launch_rows(rowwise.soft_cap, rowwise.SoftCap(logits, cap), logits))
 
     def rotate_and_store(self, qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache) -> None:
-        dtype, kernel = cache.keys.dtype, attention_kernels.rotate_and_store
-        arguments = attention_kernels.RotateAndStore(
+        dtype, kernel = cache.keys.dtype, rotary.rotate_and_store
+        arguments = rotary.RotateAndStore(
             qkv, attention, batch.positions, batch.places, cache.keys, cache.values, largest_cached(dtype)
         )
         self._add(launch_rows(kernel, arguments, qkv, scratch=MAX_HEAD_SIZE, weights=dtype))
@@ -108,6 +126,36 @@ class NumbaKernels(Kernels):
         self._add(
             launch(attention_kernels.attend, arguments, tasks, scratch=scratch, weights=cache.keys.dtype)
         )
+
+    def delta_rule(
+        self, x: Tensor, rule: DeltaRule, moves: StateMoves, cache: StateCache, out: Tensor
+    ) -> None:
+        arguments = delta_rule.Advance(x, rule, moves, cache.recent, cache.memory, out)
+        sequences, scratch = moves.loads.shape[0], delta_rule.scratch_floats(rule.key_size, rule.value_size)
+        parts = 2 * rule.key_heads + rule.value_heads + 1
+        self._add(
+            launch(delta_rule.prepare, arguments, sequences * parts, scratch=scratch),
+            launch(delta_rule.recur, arguments, sequences * rule.value_heads, scratch=scratch),
+        )
+
+    def dispatch(
+        self, x: Tensor, logits: Tensor, router: Router, tokens: Tensor, routes: Routes, out: Tensor
+    ) -> None:
+        arguments = experts.Dispatch(x, logits, router, tokens, routes, routes.experts.shape[0], out)
+        scratch = logits.shape[1] + LANES
+        self._add(
+            launch_rows(experts.choose, arguments, x, scratch=scratch),
+            launch(experts.group, arguments, 1, scratch=scratch),
+            launch_rows(experts.spread, arguments, x),
+        )
+
+    def expert_matmul(self, x: Tensor, stack: Stack, routes: Routes, out: Tensor) -> None:
+        self._add(*self._matrices.multiply(x, stack.matrix, out, (routes, stack.experts)))
+
+    def combine(
+        self, x: Tensor, routes: Routes, out: Tensor, shared: Tensor | None = None, gate: Tensor | None = None
+    ) -> None:
+        self._add(launch_rows(experts.combine, experts.Combine(x, routes, out, shared, gate), out))
 
     def commit(self, commits: Commits, tables: SlotTables) -> None:
         arguments = sampler.Commit(commits.slots, commits.indexes, commits.tokens, tables)

@@ -15,31 +15,26 @@ from sameseed.kernels.cpu.jit.launch import Floats, FloatTable, Integers, Weight
 from sameseed.kernels.cpu.jit.memory import (
     load,
     load_first,
-    pointer_like,
     prefetch,
     present,
     store,
     store_first,
-    store_rounded,
     widen,
 )
 from sameseed.kernels.cpu.jit.vectors import (
     LANES,
     at_least,
-    at_most,
     fma,
     full,
     greatest,
     inline,
     lane,
     lane_numbers,
-    to_bits,
     total,
     where,
 )
-from sameseed.kernels.cpu.rowwise import NormFields, normalize
 from sameseed.kernels.cpu.tiles import TILE_ROWS, add_product, any_height, fits_twice, next_height
-from sameseed.kernels.operands import MAX_HEAD_SIZE, NONE, PAGE_TOKENS
+from sameseed.kernels.operands import MAX_HEAD_SIZE, PAGE_TOKENS
 
 assert PAGE_TOKENS == LANES
 
@@ -67,15 +62,7 @@ class AttentionFields:
     scale: float
     window: int
     soft_cap: float
-
-
-class RotationFields:
-    heads: int
-    kv_heads: int
-    head_size: int
-    rotation: FloatTable
-    query_norm: Annotated[Any, NormFields]
-    key_norm: Annotated[Any, NormFields]
+    sinks: Floats
 
 
 class BatchFields:
@@ -85,64 +72,9 @@ class BatchFields:
     pages: Integers
 
 
-class RotateAndStore(NamedTuple):
-    qkv: FloatTable
-    attention: Annotated[Any, RotationFields]
-    positions: Integers
-    places: Integers
-    keys: Weights
-    values: Weights
-    largest: float  # float16 pages hold a larger number as this one
-
-
-def rotate_and_store(a: RotateAndStore, first: int, last: int, scratch: Floats) -> None:
-    """Each task handles one token."""
-    heads, kv_heads, size = a.attention.heads, a.attention.kv_heads, a.attention.head_size
-    for token in range(first, last):
-        if a.places[token] == NONE:
-            continue
-        for head in range(heads + kv_heads):
-            x = a.qkv[token] + head * size
-            norm = a.attention.query_norm if head < heads else a.attention.key_norm
-            if present(norm.weight):
-                normalize(x, size, norm, x)
-            if present(a.attention.rotation.data):
-                _rotate(x, size // 2, a.attention.rotation[a.positions[token]])
-        page, offset = divmod(a.places[token], PAGE_TOKENS)
-        for head in range(kv_heads):
-            key = a.qkv[token] + (heads + head) * size
-            value = key + kv_heads * size
-            keys, values = _of_head(a.keys, page, head), _of_head(a.values, page, head)
-            for i in range(0, size, LANES):
-                part = load_first(value + i, size - i)
-                if to_bits(part * 0 == 0) != (1 << LANES) - 1:
-                    part, key[0] = full(0, float32), math.nan
-                store_rounded(values + (i * PAGE_TOKENS + offset * LANES), _in_range(part, a.largest))
-            rounded = pointer_like(scratch, keys)
-            for i in range(0, size, LANES):
-                store_rounded(rounded + i, _in_range(load_first(key + i, size - i), a.largest))
-            for i in range(size):
-                keys[i * PAGE_TOKENS + offset] = rounded[i]
-
-
 @inline
-def _in_range(x: Any, largest: float) -> Any:
-    return at_most(at_least(x, -largest), largest)
-
-
-@inline
-def _of_head(cache: Any, page: int, head: int) -> Any:
+def of_head(cache: Any, page: int, head: int) -> Any:
     return cache[page] + head * cache.inner_stride
-
-
-@inline
-def _rotate(x: Any, half: int, rotation: Any) -> None:
-    for i in range(0, half, LANES):
-        left = half - i
-        cos, sin = load_first(rotation + i, left), load_first(rotation + (half + i), left)
-        low, high = load_first(x + i, left), load_first(x + (half + i), left)
-        store_first(x + i, low * cos - high * sin, left)
-        store_first(x + (half + i), high * cos + low * sin, left)
 
 
 class Attend(NamedTuple):
@@ -168,6 +100,8 @@ def attend(a: Attend, first: int, last: int, scratch: Floats) -> None:
         for query in range(tokens * group):
             x = a.qkv[token + query // group] + (head * group + query % group) * size
             _begin(states + query * _STATE, x, size, a.attention.scale)
+            if present(a.attention.sinks):
+                _add_sink(states + query * _STATE, a.attention.sinks[head * group + query % group])
         pages = a.batch.pages + a.batch.page_starts[sequence]
         _walk(a, pages, head, a.batch.positions[token], tokens * group, group, scratch)
         for query in range(tokens * group):
@@ -196,6 +130,12 @@ def _begin(state: Any, query: Any, size: int, scale: float) -> None:
     for i in range(0, size, LANES):
         store(state + (_QUERY + i), load_first(query + i, size - i) * scale)
         store(state + (_SUMS + i), full(0, float32))
+
+
+@inline
+def _add_sink(state: Any, score: float) -> None:
+    """As if the first key had this score, and a value of zero."""
+    state[_BEST], state[_WEIGHTS] = score, 1
 
 
 @inline
@@ -263,7 +203,7 @@ def _score(
 def _two_pages(cache: Any, pages: Any, head: int, key: int, last: int) -> tuple[Any, Any]:
     """A key's page and the next. The `last` page stands in for any beyond it."""
     index = key // PAGE_TOKENS
-    return _of_head(cache, pages[min(index, last)], head), _of_head(cache, pages[min(index + 1, last)], head)
+    return of_head(cache, pages[min(index, last)], head), of_head(cache, pages[min(index + 1, last)], head)
 
 
 @inline
@@ -295,7 +235,7 @@ def _gather(
     for i in range(0, size, (2 if fits_twice(zeros) else 1) * LANES):
         left, right, beside = zeros, zeros, PAGE_TOKENS * LANES if i + LANES < size else 0
         for key in range(start, end, PAGE_TOKENS):
-            panel = _of_head(values, pages[key // PAGE_TOKENS], head) + i * PAGE_TOKENS
+            panel = of_head(values, pages[key // PAGE_TOKENS], head) + i * PAGE_TOKENS
             # Not past `end`: the rest of the page is stale, and zero times NaN is NaN.
             for offset in range(min(PAGE_TOKENS, end - key)):
                 column, at = weights + (key + offset), panel + offset * LANES

@@ -35,6 +35,22 @@ def capped(x: Any, cap: float) -> Any:
 
 
 @inline
+def sigmoid(x: Any) -> Any:
+    return 1 / (exp(0 - x) + 1)
+
+
+@inline
+def softplus(x: Any) -> Any:
+    """log(1 + exp(x)), from the series of log(1 + y) = 2 atanh(y / (2 + y)) for y = exp(-|x|)."""
+    y = exp(at_most(x, 0 - x))
+    ratio = y / (y + 2)
+    series = full(1 / 15, float32)
+    for coefficient in (1 / 13, 1 / 11, 1 / 9, 1 / 7, 1 / 5, 1 / 3, 1.0):
+        series = fma(series, ratio * ratio, coefficient)
+    return fma(series, ratio * 2, at_least(x, 0))
+
+
+@inline
 def silu(x: Any) -> Any:
     return x / (exp(0 - x) + 1)
 

@@ -38,6 +38,6 @@ def report(findings: Iterable["Finding"]) -> bool:
     for finding in findings:
         verdicts.append(finding.holds)
         verdict = "ok" if finding.holds else "FAILED"
-        print(f"{verdict:8}{finding.subject:22}{finding.claim:36}{finding.detail}".rstrip(), flush=True)
+        print(f"{verdict:8}{finding.subject:28}{finding.claim:36}{finding.detail}".rstrip(), flush=True)
     print(f"{sum(verdicts)} of {len(verdicts)} checks passed.")
     return all(verdicts)

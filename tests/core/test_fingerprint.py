@@ -146,7 +146,7 @@ def test_it_follows_the_libraries_that_decide_which_tokens_are_allowed(tiny_mode
 def test_it_follows_the_spec_where_the_files_are_the_same(tiny_model, monkeypatch):
     """As when another version of transformers assumes another default."""
     before, spec = fingerprint(tiny_model), startup.spec_of(open_checkpoint(str(tiny_model)))
-    monkeypatch.setattr(startup, "spec_of", lambda _: replace(spec, norm_eps=spec.norm_eps * 2))
+    monkeypatch.setattr(startup, "spec_of", lambda *_: replace(spec, norm_eps=spec.norm_eps * 2))
     assert fingerprint(tiny_model) != before
 
 

@@ -13,8 +13,9 @@ from sameseed.workers.model.formats.integers import INT4
 from sameseed.workers.model.weights import Weights, is_transposed
 
 BITS = {"int8": 8, "int4": 4}
-_VOCABULARY = re.compile(r"(embed_tokens|wte|lm_head)\.")  # kept at 8 bits, since they suffer most at 4
-_POSITIONS = "wpe.weight"  # small, and never multiplied
+_VOCABULARY = re.compile(r"embed_tokens|wte|lm_head")  # kept at 8 bits, since they suffer most at 4
+# These are small, and either never multiplied or in charge of a choice that much depends on.
+_KEPT = re.compile(r"(^wpe|conv1d|mlp\.gate|shared_expert_gate|in_proj_[ab]+)\.weight$|bias$")
 _CHUNK = 2**18  # weights at a time, so that the float32 copy stays in the cache
 
 
@@ -29,10 +30,10 @@ class QuantizingWeights:
         weight = self._source.take(name, *shape)
         if isinstance(weight, Quantized):
             raise SetupError(ALREADY_QUANTIZED)
-        if weight.ndim != 2 or name == _POSITIONS:
+        if weight.ndim == 1 or _KEPT.search(name):
             return weight
         bits = 8 if _VOCABULARY.match(name) else self._bits
-        matrix = quantize(weight.T if is_transposed(name) else weight, bits)
+        matrix = quantize(weight.T if is_transposed(name) else weight.flatten(0, -2), bits)
         if not matrix.coding.scale[0].values.isfinite().all():
             raise SetupError(f"quantize: {name} has values that are not finite, or too large for its scales")
         return matrix

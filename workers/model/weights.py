@@ -15,7 +15,7 @@ class Weights(Protocol):
     def take(self, name: str, *shape: int) -> Weight:
         """`shape` is that of the dense tensor. A `Quantized` is [outputs, inputs] whatever that is.
 
-        For a stack of experts, it has the rows of one after those of another.
+        A stack is [experts, outputs, inputs]; quantized, it has the rows of one after those of another.
         """
 
     def holds(self, name: str) -> bool: ...

@@ -2,13 +2,15 @@
 
 from array import array
 from collections import defaultdict
+from collections.abc import Collection
 from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sameseed.kernels.operands import NONE, PAGE_TOKENS, Batch, Commits, Rows, pages_for
+from sameseed.kernels.operands import NONE, PAGE_TOKENS, Batch, Commits, Rows, StateMoves, pages_for
+from sameseed.workers.model.blocks.base import Inputs
 from sameseed.workers.running.transfers import upload
 from sameseed.workers.scheduling.sizes import Sizes
 from sameseed.workers.steps import Chunk, SamplerPlan
@@ -44,42 +46,64 @@ class _Buffer:
 class ForwardInputs:
     """`tokens` and `sequences` are the sizes that kernels are launched with. A smaller plan is padded."""
 
-    def __init__(self, sizes: Sizes, device: torch.device) -> None:
+    def __init__(self, sizes: Sizes, cache_kinds: Collection[int | None], device: torch.device) -> None:
+        self._windows, self._has_states = (
+            [kind for kind in cache_kinds if kind is not None],
+            None in cache_kinds,
+        )
         largest = self._layout(sizes.step_tokens, sizes.slots)
-        self._buffer = _Buffer(largest, sizes.slots * pages_for(sizes.context), device)
+        self._buffer = _Buffer(largest, len(self._windows) * sizes.slots * pages_for(sizes.context), device)
 
-    @staticmethod
-    def _layout(tokens: int, sequences: int, real_tokens: int = 0) -> Layout:
-        return {
+    def _layout(self, tokens: int, sequences: int, real_tokens: int = 0) -> Layout:
+        layout = {
             "tokens": (tokens, 0),
             "positions": (tokens, 0),
-            "places": (tokens, NONE),
             "token_starts": (sequences + 1, real_tokens),
-            "page_starts": (sequences, 0),
             "unknown_tokens": (sequences, 0),
             "sampled_rows": (sequences, 0),
         }
+        for window in self._windows:
+            layout |= {f"places {window}": (tokens, NONE), f"page_starts {window}": (sequences, 0)}
+        return layout | ({"loads": (sequences, NONE), "saves": (tokens, NONE)} if self._has_states else {})
 
-    def batch(self, tokens: int, sequences: int) -> Batch:
+    def operands(self, tokens: int, sequences: int) -> Inputs:
         columns = self._buffer.columns(self._layout(tokens, sequences))
-        del columns["unknown_tokens"], columns["sampled_rows"]
-        return Batch(**columns, pages=self._buffer.heap)
+        batches = {
+            window: Batch(
+                tokens=columns["tokens"],
+                positions=columns["positions"],
+                places=columns[f"places {window}"],
+                token_starts=columns["token_starts"],
+                page_starts=columns[f"page_starts {window}"],
+                pages=self._buffer.heap,
+            )
+            for window in self._windows
+        }
+        if not self._has_states:
+            return Inputs(batches)
+        return Inputs(batches, StateMoves(columns["token_starts"], columns["loads"], columns["saves"]))
 
     def load(self, chunks: list[Chunk], tokens: int, sequences: int, sampled: Tensor) -> None:
         """`sampled` holds the last step's tokens, which the host may not have seen yet."""
         columns: defaultdict[str, list[int]] = defaultdict(list)
         heap = array("i")
         for chunk in chunks:
-            first_token, first_page = len(columns["tokens"]), len(heap)
-            positions = range(chunk.start, chunk.start + len(chunk.tokens))
-            heap.frombytes(chunk.pages)
+            first_token, positions = (
+                len(columns["tokens"]),
+                range(chunk.start, chunk.start + len(chunk.tokens)),
+            )
             columns["token_starts"].append(first_token)
-            columns["page_starts"].append(first_page)
             columns["tokens"] += chunk.tokens
             columns["positions"] += positions
-            columns["places"] += [
-                heap[first_page + at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in positions
-            ]
+            for window, pages in chunk.places.pages.items():
+                columns[f"page_starts {window}"].append(first_page := len(heap))
+                heap.frombytes(pages)
+                columns[f"places {window}"] += [
+                    heap[first_page + at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in positions
+                ]
+            if chunk.places.state is not None:
+                columns["loads"].append(chunk.places.state)
+                columns["saves"] += [chunk.places.saves.get(at + 1, NONE) for at in positions]
             if chunk.sampled_row is not None:
                 columns["unknown_tokens"].append(first_token)
                 columns["sampled_rows"].append(chunk.sampled_row)

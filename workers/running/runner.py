@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sameseed.kernels.interface import KernelCalls
-from sameseed.kernels.operands import PAGE_TOKENS, TOP_LOGPROBS, Samples, Watermark
+from sameseed.kernels.operands import TOP_LOGPROBS, Samples, Watermark
 from sameseed.workers.model.decoder import Decoder
 from sameseed.workers.running.inputs import ForwardInputs, SamplerInputs
 from sameseed.workers.running.slot_tables import new_tables, set_up_slot
@@ -24,11 +24,11 @@ class Runner:
     def __init__(self, decoder: Decoder, sizes: Sizes, vocabulary: int, watermark: Watermark | None) -> None:
         self._decoder, self._sizes, self._watermark = decoder, sizes, watermark
         self._kernels, device = decoder.kernels, decoder.kernels.device
-        self._forward_inputs = ForwardInputs(sizes, device)
+        self._forward_inputs = ForwardInputs(sizes, decoder.cache_bytes.keys(), device)
         self._sampler_inputs = SamplerInputs(sizes, vocabulary, device)
         self._tables = new_tables(sizes.slots, sizes.context, vocabulary, device)
         self._activations = decoder.new_activations(sizes.step_tokens)
-        self._caches = decoder.new_caches(sizes.pages)
+        self._caches = decoder.new_caches(sizes.cache_size)
         self.logits = torch.empty(sizes.rows, decoder.spec.logits, device=device)
 
         self._samples = Download(4 + 2 * TOP_LOGPROBS, sizes.rows, device=device)
@@ -80,11 +80,11 @@ class Runner:
         self._samples.wait()
 
     def claim_memory(self, whole: bool = False) -> None:
-        """Write to the first KV pages, or early requests would wait for the system to map them."""
-        pages = None if whole else _CLAIMED_BYTES // (self._decoder.cache_bytes_per_token * PAGE_TOKENS)
+        """Write to the first pages and states, or early requests would wait for the system to map them."""
+        count = None if whole else _CLAIMED_BYTES // sum(self._decoder.cache_bytes.values())
         for cache in self._caches:
-            cache.keys[:pages].zero_()
-            cache.values[:pages].zero_()
+            for part in vars(cache).values():
+                part[:count].zero_()
 
     def _graph_size(self, size: int, limit: int) -> int | None:
         graphs = self._sizes.graphs
@@ -105,8 +105,8 @@ class Runner:
         return self._sampler_graphs[rows]
 
     def _read(self, tokens: int, sequences: int, cache_only: bool = False) -> None:
-        batch = self._forward_inputs.batch(tokens, sequences)
-        self._decoder.read(batch, self._caches, self._activations.first(tokens), cache_only)
+        inputs = self._forward_inputs.operands(tokens, sequences)
+        self._decoder.read(inputs, self._caches, self._activations.first(tokens), cache_only)
 
     def _predict_and_sample(self, count: int) -> None:
         (commits, rows), logits = self._sampler_inputs.operands(count), self.logits[:count]

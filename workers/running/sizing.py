@@ -16,6 +16,7 @@ _GIB = 1 << 30
 _GPU_RESERVE = 1.5 * _GIB  # for the graphs themselves and the allocator's waste
 _CPU_SHARE = 0.8  # of the memory at most, since Ray and the system need the rest
 _CPU_KV_SHARE = 0.125  # of that by default, unless one context takes more
+_SLOT_SHARE, _SNAPSHOT_SHARE = 0.4, 0.1  # of the free memory, that recurrent states take at most by default
 
 
 def choose_sizes(settings: Settings, decoder: Decoder, context: int) -> Sizes:
@@ -31,10 +32,22 @@ def choose_sizes(settings: Settings, decoder: Decoder, context: int) -> Sizes:
         cheap_tokens=128 if device == "cuda" else max(8, settings.speculate + 1),
         overlap=device == "cuda" and not settings.speculate,
     )
-    pages = _pages(settings.kv_cache_tokens, decoder, sizes)
+    free = (
+        _free_gpu_bytes(decoder)
+        if device == "cuda"
+        else machine.memory_bytes() * _CPU_SHARE - decoder.weight_bytes
+    )
+    if state_bytes := decoder.cache_bytes.get(None, 0):
+        sizes = _with_states(sizes, state_bytes, free, settings.max_slots is not None)
+    if (buffers := step_bytes(decoder, sizes) + state_bytes * sizes.cache_size(None)) > free:
+        raise SetupError(
+            f"max_slots {sizes.slots} and step_tokens {sizes.step_tokens} take {buffers / _GIB:.1f} GiB,"
+            f" and the weights leave {max(free, 0) / _GIB:.1f} GiB"
+        )
+    sizes = _with_pages(sizes, decoder, settings.kv_cache_tokens, free - buffers)
     # A CPU pays for every padded row, and its larger steps gain nothing from a replay.
     graphs = buckets(step_tokens) if device == "cuda" else tuple(range(1, sizes.rows + 1))
-    return replace(sizes, graphs=graphs, pages=pages)
+    return replace(sizes, graphs=graphs)
 
 
 def _slots_and_step_tokens(settings: Settings, device: str) -> tuple[int, int]:
@@ -55,27 +68,43 @@ def buckets(limit: int) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def _pages(wanted_tokens: int | None, decoder: Decoder, sizes: Sizes) -> int:
-    token_bytes, on_gpu = decoder.cache_bytes_per_token, decoder.kernels.device.type == "cuda"
-    free = _free_gpu_bytes(decoder) if on_gpu else machine.memory_bytes() * _CPU_SHARE - decoder.weight_bytes
-    if (buffers := step_bytes(decoder, sizes)) > free:
-        raise SetupError(
-            f"max_slots {sizes.slots} and step_tokens {sizes.step_tokens} take {buffers / _GIB:.1f} GiB,"
-            f" and the weights leave {max(free, 0) / _GIB:.1f} GiB"
+def _with_states(sizes: Sizes, state_bytes: int, free: float, slots_are_set: bool) -> Sizes:
+    """A state can take as much as thousands of tokens, so a large model gets fewer slots by default."""
+    slots = sizes.slots if slots_are_set else max(1, min(sizes.slots, int(free * _SLOT_SHARE / state_bytes)))
+    snapshots = min(int(free * _SNAPSHOT_SHARE / state_bytes), 4 * slots) if sizes.prefix_cache else 0
+    return replace(sizes, slots=slots, spare_states=max(snapshots, 2 * sizes.speculate, 1))
+
+
+def _with_pages(sizes: Sizes, decoder: Decoder, wanted_tokens: int | None, room: float) -> Sizes:
+    """Layers with a sliding window get what every slot could hold, and as much again for the prefix cache."""
+    page_bytes = {window: size for window, size in decoder.cache_bytes.items() if window is not None}
+    # Without full attention, the widest window takes its part.
+    main = 0 if 0 in page_bytes else max(page_bytes)
+    main_bytes, window_bytes = page_bytes.pop(main), sum(page_bytes.values())
+    window = max(page_bytes, default=0)
+    needed = pages_for(wanted_tokens) if wanted_tokens else sizes.most_pages(main)
+    least = sizes.most_pages(window)
+    if (size := needed * main_bytes + least * window_bytes) > room:
+        fitting = max(
+            int((room - least * window_bytes) // main_bytes), int(room // (main_bytes + window_bytes))
         )
-    fitting = int((free - buffers) // (token_bytes * PAGE_TOKENS))
-    needed = pages_for(wanted_tokens or sizes.context)
-    if needed > fitting:
-        tokens, setting = needed * PAGE_TOKENS, "kv_cache_tokens" if wanted_tokens else "max_model_len"
+        setting = "kv_cache_tokens" if wanted_tokens else "max_model_len"
         raise SetupError(
-            f"a KV cache of {tokens} tokens takes {tokens * token_bytes / _GIB:.1f} GiB,"
+            f"a KV cache of {needed * PAGE_TOKENS} tokens takes {size / _GIB:.1f} GiB,"
             f" and there is room for {fitting * PAGE_TOKENS} tokens: lower {setting}"
         )
+    window_pages = 0
+    if window:
+        fitting = min((room - needed * main_bytes) // window_bytes, room // (main_bytes + window_bytes))
+        window_pages = max(least, min(int(fitting), least + 2 * sizes.slots * (pages_for(window) + 1)))
+    fitting = int((room - window_pages * window_bytes) // main_bytes)
     if wanted_tokens:
-        return needed
-    if on_gpu:
-        return min(fitting, 2**31 // PAGE_TOKENS - 1)  # a token's place is an int32
-    return max(needed, min(int(fitting * _CPU_KV_SHARE), needed * sizes.slots))
+        pages = needed
+    elif decoder.kernels.device.type == "cuda":
+        pages = min(fitting, 2**31 // PAGE_TOKENS - 1)  # a token's place is an int32
+    else:
+        pages = max(needed, min(int(fitting * _CPU_KV_SHARE), needed * sizes.slots))
+    return replace(sizes, pages=pages, window_pages=min(window_pages, pages) if window and not main else None)
 
 
 def _free_gpu_bytes(decoder: Decoder) -> float:
@@ -86,7 +115,7 @@ def _free_gpu_bytes(decoder: Decoder) -> float:
 
 
 def step_bytes(decoder: Decoder, sizes: Sizes) -> int:
-    """An upper bound on what an engine holds beside its weights and its pages."""
+    """An upper bound on what an engine holds beside its weights and its caches."""
     spec, element = decoder.spec, decoder.activation_dtype.itemsize
     tables = 4 * sizes.slots * (2 * spec.logits + spec.logits // 32 + 2 * sizes.context)
     row = 4 * (spec.logits + spec.logits // 32)  # logits and bans

@@ -1,4 +1,4 @@
-"""A reference-counted pool with an LRU cache. Its places are KV pages, slots or rows of the bias table."""
+"""A reference-counted pool with an LRU cache. Its places are KV pages, states, slots or bias rows."""
 
 from collections import OrderedDict
 
@@ -25,6 +25,12 @@ class Pool:
     def find(self, name: bytes) -> int | None:
         return self._by_name.get(name)
 
+    def place_of(self, name: bytes) -> int:
+        return self._by_name[name]
+
+    def is_named(self, place: int) -> bool:
+        return place in self._names
+
     def is_held(self, place: int) -> bool:
         return self._holders[place] > 0
 
@@ -46,6 +52,11 @@ class Pool:
         """Make a place findable. Its content must not change afterwards. A name in use is not moved."""
         if self._by_name.setdefault(name, place) == place:
             self._names[place] = name
+
+    def demote(self, place: int) -> None:
+        """If nobody holds it, make it the next to be evicted."""
+        if place in self._spare:
+            self._spare.move_to_end(place, last=False)
 
     def release(self, place: int) -> None:
         self._holders[place] -= 1

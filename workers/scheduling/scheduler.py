@@ -10,12 +10,13 @@ steps is dropped. That loses nothing: a preempted sequence samples the same toke
 
 import math
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import Output
+from sameseed.workers.scheduling.caches import Caches
 from sameseed.workers.scheduling.outcomes import advance, failed, finished
-from sameseed.workers.scheduling.pages import Pages
 from sameseed.workers.scheduling.restrictions import Restrictions, compute_restrictions
 from sameseed.workers.scheduling.roster import Roster
 from sameseed.workers.scheduling.sequence import Sequence
@@ -46,8 +47,8 @@ class _Budget:
 
 
 class Scheduler:
-    def __init__(self, sizes: Sizes) -> None:
-        self.sizes, self.slots, self.pages = sizes, Slots(sizes.slots), Pages(sizes.pages, sizes.prefix_cache)
+    def __init__(self, sizes: Sizes, cache_kinds: Collection[int | None]) -> None:
+        self.sizes, self.slots, self.caches = sizes, Slots(sizes.slots), Caches(sizes, cache_kinds)
         self.roster, self.totals = Roster(), Totals()
         self._restrictions = Restrictions()
         self._unsent: dict[str, Output] = {}  # of sequences that ended without a step
@@ -81,10 +82,9 @@ class Scheduler:
             self._restrictions.forget(sequence)
 
     def plan_forward(self) -> ForwardPlan:
+        self.caches.settle(self.roster.running.values())
         # All preemption comes first: once work is planned, others rely on the pages that it will compute.
-        for sequence in list(self.roster.running.values()):
-            if sequence.backlog == 1:
-                self._make_room(sequence)
+        self._make_room()
         setups, budget, prompts = self._admit_waiting(), _Budget(self.sizes), []
         for sequence in list(self.roster.running.values()):
             if sequence.backlog > 1:
@@ -103,7 +103,8 @@ class Scheduler:
         for work in works:
             work.first_token = tokens
             tokens += work.tokens
-        return ForwardPlan([work.chunk() for work in works], setups, any(work.rows for work in works))
+        chunks = [work.chunk(self.caches.places(work.sequence)) for work in works]
+        return ForwardPlan(chunks, setups, any(work.rows for work in works))
 
     def plan_sampler(self) -> SamplerPlan:
         """Needs the step before to be committed, since a grammar's mask depends on the latest token."""
@@ -130,15 +131,22 @@ class Scheduler:
                     self._evict(sequence)
         return outputs
 
-    def _make_room(self, sequence: Sequence) -> None:
-        """Preempt until this one has its pages, or is itself preempted."""
-        while sequence.request.id in self.roster.running and not self.pages.grow(sequence, sequence.goal):
+    def _make_room(self) -> None:
+        """Preempt until every running reply has its next page, and the oldest sequence can advance."""
+        running = self.roster.running
+        for sequence in [sequence for sequence in running.values() if sequence.backlog == 1]:
+            while sequence.request.id in running and not self.caches.grow(sequence, sequence.goal):
+                self._preempt()
+        oldest = next(iter(running.values()), None)
+        while oldest and oldest.backlog > 1 and self.caches.reach(oldest) == oldest.computed:
             self._preempt()
+            oldest = next(iter(running.values()), None)
 
     def _admit_waiting(self) -> list[SlotSetup]:
         setups: list[SlotSetup] = []
         while self.roster.waiting and (sequence := self._next_that_fits()):
             self.roster.start(sequence)
+            self.caches.admit(sequence)
             sequence.started_at = sequence.started_at or time.monotonic()
             self._reuse_cached(sequence)
             self.totals.prompt_tokens += 0 if sequence.preempted else len(sequence.tokens)
@@ -158,14 +166,14 @@ class Scheduler:
         return None
 
     def _preempt_until_it_fits(self, sequence: Sequence) -> bool:
-        while not (self.slots.pool.free and self.pages.has_room(sequence, self.roster.running.values())):
+        while not (self.slots.pool.free and self.caches.has_room(sequence)):
             if not self.roster.may_preempt_for(sequence):
                 return False
             self._preempt()
         return True
 
     def _reuse_cached(self, sequence: Sequence) -> None:
-        saved = self.pages.reuse_cached(sequence)
+        saved = self.caches.reuse_cached(sequence)
         if not sequence.preempted:
             sequence.cached_tokens += saved
             self.totals.cached_tokens += saved
@@ -187,7 +195,7 @@ class Scheduler:
         self._in_forward.pop(sequence, None)
         self._in_sampler.pop(sequence, None)
         self.slots.release(sequence)
-        self.pages.release(sequence)
+        self.caches.release(sequence)
         sequence.computed, sequence.sampled_row = 0, None
 
     def _add_prompts(self, prompts: list[Sequence], budget: _Budget) -> None:
@@ -205,7 +213,7 @@ class Scheduler:
     def _add(self, sequence: Sequence, budget: _Budget, share: float = 1) -> None:
         start, unscored, awaits_token = sequence.computed, sequence.unscored, sequence.sampled_row is not None
         tokens, rows = math.ceil(share * budget.tokens_left), math.ceil(share * budget.rows_left)
-        end = min(sequence.goal, start + tokens, self.pages.reach(sequence))
+        end = min(sequence.goal, start + tokens, self.caches.reach(sequence))
         if len(unscored) >= rows:  # the rows bound how many logits exist at once
             end = min(end, unscored.start + rows)
         if start == end or (awaits_token and sequence.slow):  # a slow mask would hold up everyone's sampler
@@ -219,8 +227,7 @@ class Scheduler:
                 self._fail(sequence, error)
             if not work.restrictions:
                 return
-        self.pages.grow(sequence, end)
-        self.pages.publish(sequence, min(end, len(sequence.tokens)))
+        self.caches.plan(sequence, end)
         self._in_forward[sequence], sequence.computed = work, end
         budget.tokens_left -= work.tokens
         budget.rows_left -= work.rows
@@ -229,6 +236,7 @@ class Scheduler:
         """Drafts are added only while a step is so small that more tokens cost little, and preempt nobody."""
         planned = self.sizes.step_tokens - budget.tokens_left
         spare = min(self.sizes.cheap_tokens - planned, budget.tokens_left, budget.rows_left)
+        spare = min(spare, self.caches.room_for_drafts)
         for sequence, work in self._in_forward.items():
             if spare <= 0 or sequence.slow or not work.restrictions:
                 continue
@@ -237,6 +245,6 @@ class Scheduler:
                 continue
             restrictions = sequence.rules.restrictions(drafts)
             del drafts[len(restrictions) - 1 :]
-            if self.pages.grow(sequence, len(sequence.tokens) + len(drafts)):
+            if self.caches.plan_drafts(sequence, len(drafts)):
                 work.drafts, work.restrictions = drafts, restrictions
                 spare -= len(drafts)

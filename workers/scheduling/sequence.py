@@ -8,6 +8,10 @@ from sameseed.kernels.operands import NONE, PAGE_TOKENS
 from sameseed.workers.rules import Rules
 from sameseed.workers.scheduling.drafts import Drafter
 
+_TEMPLATE_TAIL = (
+    8  # the last tokens of a chat's prompt, which a template may write otherwise in the next turn
+)
+
 
 class Sequence:
     """A preemption drops everything but `tokens` and the logprobs gathered so far. The rest is rebuilt."""
@@ -27,9 +31,8 @@ class Sequence:
         self.slow = False  # its latest restriction took long to compute
 
         self.slot = NONE
-        self.pages = array("i")
-        self.computed = 0  # tokens whose keys and values are in `pages`, once the planned steps have run
-        self.published = 0  # pages that the prefix cache knows of
+        self.computed = 0  # tokens that the caches hold, once the planned steps have run
+        self.fork = 0  # how many of its first pages other prompts have too
         self.committed = 0  # tokens that the slot tables know of
         self.sampled_row: int | None = None  # the sampler row of a token that the host has not seen yet
 
@@ -58,6 +61,11 @@ class Sequence:
     def backlog(self) -> int:
         """The tokens left to compute before the next output: one for a running reply, more in a prompt."""
         return self.goal - self.computed
+
+    @property
+    def landmarks(self) -> tuple[int, int]:
+        """The page boundaries at which later prompts are likeliest to part from it."""
+        return self.fork, (len(self.request.prompt) - _TEMPLATE_TAIL) // PAGE_TOKENS
 
     def page_name(self, index: int) -> bytes:
         """A hash of the salt and of all tokens up to the end of a full page."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from sameseed.kernels.operands import pages_for
+
 
 def default_slots(device: str) -> int:
     return 256 if device == "cuda" else 32
@@ -17,6 +19,8 @@ class Sizes:
     context: int
     slots: int
     pages: int
+    window_pages: int | None = None  # of the layers with a sliding window, if they have fewer
+    spare_states: int = 8  # recurrent states beyond one for each slot, for snapshots and drafts; at least one
     step_tokens: int
     prefix_cache: bool = True
     speculate: int = 0
@@ -27,6 +31,17 @@ class Sizes:
     def __post_init__(self) -> None:
         if self.overlap and self.speculate:
             raise ValueError("drafts depend on the latest token, so their steps cannot overlap")
+
+    def cache_size(self, window: int | None) -> int:
+        """The pages of the layers with this window, or for None the states."""
+        if window is None:
+            return self.slots + self.spare_states
+        return self.window_pages if window and self.window_pages else self.pages
+
+    def most_pages(self, window: int) -> int:
+        """What one sequence can hold at once. Neither end of a window need be at a page boundary."""
+        whole = pages_for(self.context)
+        return min(whole, pages_for(window + self.step_tokens) + 2) if window else whole
 
     @property
     def rows(self) -> int:

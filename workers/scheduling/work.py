@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from sameseed.workers.rules import Restriction
 from sameseed.workers.scheduling.sequence import Sequence
-from sameseed.workers.steps import Chunk, Commit, SamplerPlan, SamplerRow
+from sameseed.workers.steps import CachePlaces, Chunk, Commit, SamplerPlan, SamplerRow
 
 
 @dataclass(slots=True)
@@ -29,12 +29,12 @@ class Work:
     def rows(self) -> int:
         return len(self.scored) + self.samples + len(self.drafts)
 
-    def chunk(self) -> Chunk:
+    def chunk(self, places: CachePlaces) -> Chunk:
         sequence, start = self.sequence, self.positions.start
         if sequence.sampled_row is not None:
-            return Chunk([0], start, sequence.pages.tobytes(), sequence.sampled_row)
+            return Chunk([0], start, places, sequence.sampled_row)
         tokens = sequence.tokens[start : self.positions.stop].tolist()
-        return Chunk(tokens + self.drafts, start, sequence.pages.tobytes())
+        return Chunk(tokens + self.drafts, start, places)
 
     def add_to(self, plan: SamplerPlan) -> None:
         sequence, request, slot = self.sequence, self.sequence.request, self.sequence.slot

@@ -1,7 +1,8 @@
 """Lays out each matrix, and picks the kernels that read it: by its format, and by the inputs' rounding."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,13 +13,16 @@ from sameseed.kernels.cpu.jit.team import Launch, launch, launch_rows
 from sameseed.kernels.cpu.jit.vectors import LANES
 from sameseed.kernels.cpu.matmul import bfloat16, floats, int8
 from sameseed.kernels.cpu.matmul.codes import Codes, dequantize_floats, grid_floats, pack_codes
-from sameseed.kernels.cpu.matmul.panels import PANELS
+from sameseed.kernels.cpu.matmul.panels import PANELS, Tiling
 from sameseed.kernels.cpu.tiles import TILE_ROWS
-from sameseed.kernels.operands import Matrix
+from sameseed.kernels.operands import Matrix, Routes
 from sameseed.kernels.quantized import Quantized, Weight
 from sameseed.kernels.rounding import Rounding
 
 _BLOCK_WORDS = 48 << 10  # a block of a matmul's input rows takes under half of a small L2 cache
+
+Groups = tuple[Routes, range]  # of the rows, and the experts that a stack holds
+_Tile = Callable[[int, int], tuple[Tiling, int]]  # `_tiling`, given its first arguments
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,43 +53,48 @@ class Matrices:
         arguments = floats.Embed(ids, table.data, out, scale, add)
         return launch(floats.embed, arguments, len(out), weights=table.data.dtype)
 
-    def multiply(self, x: Tensor, weight: Matrix, out: Tensor) -> Iterator[Launch]:
+    def multiply(
+        self, x: Tensor, weight: Matrix, out: Tensor, groups: Groups | None = None
+    ) -> Iterator[Launch]:
         if (order := _order(weight)) is not None:
             x, unordered = self._buffer(x.shape[0], weight.inputs, torch.float32), x
             yield launch_rows(floats.reorder, floats.Reorder(unordered, order, x), x)
+        tile = partial(_tiling, x.shape[0], weight.data.shape[0], groups)
         if self._rounding == "bfloat16":
-            yield from self._in_bfloat16(x, weight, out)
+            yield from self._in_bfloat16(x, weight, out, tile)
         elif not isinstance(weight, CodedMatrix):
-            block, tasks = _blocks(x.shape[0], weight.inputs, weight)
-            arguments = floats.Matmul(x, weight.data, weight.bias, out, block)
+            tiling, tasks = tile(weight.inputs, PANELS)
+            arguments = floats.Matmul(x, weight.data, weight.bias, out, tiling)
             yield launch(floats.matmul, arguments, tasks, weights=weight.data.dtype)
         elif self._rounding == "int8" and not weight.codes.float8:
-            yield from self._in_int8(x, weight, out)
+            yield from self._in_int8(x, weight, out, tile)
         else:
-            block, tasks = _blocks(x.shape[0], weight.inputs, weight)
-            coded = floats.CodedMatmul(x, weight.codes, weight.bias, out, block)
+            tiling, tasks = tile(weight.inputs, PANELS)
+            coded = floats.CodedMatmul(x, weight.codes, weight.bias, out, tiling)
             yield launch(floats.coded_matmul, coded, tasks, scratch=dequantize_floats(weight.codes, PANELS))
 
-    def _in_bfloat16(self, x: Tensor, weight: Matrix, out: Tensor) -> Iterator[Launch]:
+    def _in_bfloat16(self, x: Tensor, weight: Matrix, out: Tensor, tile: _Tile) -> Iterator[Launch]:
         rows, words = x.shape[0], -(-weight.inputs // 2) * PAIR_WORDS
         pairs = self._buffer(rows, words + LANES + -words % LANES, torch.int32)[:, :words]
         yield launch_rows(bfloat16.round_inputs, bfloat16.RoundInputs(x, pairs), x)
-        block, tasks = _blocks(rows, words, weight)
+        tiling, tasks = tile(words, PANELS)
         if isinstance(weight, CodedMatrix):
-            coded = bfloat16.CodedMatmul(pairs, weight.codes, weight.bias, out, block)
+            coded = bfloat16.CodedMatmul(pairs, weight.codes, weight.bias, out, tiling)
             yield launch(bfloat16.coded_matmul, coded, tasks, scratch=dequantize_floats(weight.codes, PANELS))
         else:
-            yield launch(bfloat16.matmul, bfloat16.Matmul(pairs, weight.data, weight.bias, out, block), tasks)
+            yield launch(
+                bfloat16.matmul, bfloat16.Matmul(pairs, weight.data, weight.bias, out, tiling), tasks
+            )
 
-    def _in_int8(self, x: Tensor, weight: CodedMatrix, out: Tensor) -> Iterator[Launch]:
+    def _in_int8(self, x: Tensor, weight: CodedMatrix, out: Tensor, tile: _Tile) -> Iterator[Launch]:
         rows, codes = x.shape[0], weight.codes
         # Inputs are rounded 32 at a time, which may write one block of 16 too many.
         records = self._buffer(codes.blocks + 1, rows * int8.RECORD, torch.int32)
         zero = 0 if flips_top_bit(codes.small) else codes.zero
         yield launch_rows(int8.round_inputs, int8.RoundInputs(x, records, codes.span, zero), x)
-        block, tasks = _blocks(rows, codes.blocks * int8.RECORD, weight, task_panels=1)
-        arguments = int8.Matmul(records, codes, weight.bias, out, block)
-        yield launch(int8.matmul, arguments, tasks, scratch=grid_floats(codes) + block * LANES)
+        tiling, tasks = tile(codes.blocks * int8.RECORD, 1)
+        arguments = int8.Matmul(records, codes, weight.bias, out, tiling)
+        yield launch(int8.matmul, arguments, tasks, scratch=grid_floats(codes) + tiling.block * LANES)
 
     def _keep(self, panels: Tensor) -> Tensor:
         return self._arena.empty(*panels.shape, dtype=panels.dtype).copy_(panels).flatten(1)
@@ -102,8 +111,15 @@ def _order(weight: Matrix) -> Tensor | None:
     return weight.coding.order if weight.coding else None
 
 
-def _blocks(rows: int, row_words: int, weight: Matrix, task_panels: int = PANELS) -> tuple[int, int]:
-    """The rows in a block, and the number of tasks."""
-    blocks = max(1, -(-rows // max(8 * TILE_ROWS, _BLOCK_WORDS // row_words)))
-    block = -(-rows // (blocks * TILE_ROWS)) * TILE_ROWS
-    return block, blocks * -(-weight.data.shape[0] // task_panels)
+def _tiling(
+    rows: int, panels: int, groups: Groups | None, row_words: int, task_panels: int
+) -> tuple[Tiling, int]:
+    """With the number of tasks."""
+    if groups:
+        routes, held = groups
+        blocks, tokens = routes.experts.shape[0], routes.places.shape[0]
+        tiling = Tiling(tokens, panels // len(held), routes.experts, routes.starts, held.start, len(held))
+    else:
+        blocks = max(1, -(-rows // max(8 * TILE_ROWS, _BLOCK_WORDS // row_words)))
+        tiling = Tiling(-(-rows // (blocks * TILE_ROWS)) * TILE_ROWS, panels)
+    return tiling, blocks * -(-tiling.panels // task_panels)

@@ -15,7 +15,7 @@ from sameseed.kernels.cpu.jit.launch import Floats, FloatTable, Integers, Intege
 from sameseed.kernels.cpu.jit.memory import load, load_first, pointer_to, store, store_low_halves
 from sameseed.kernels.cpu.jit.vectors import LANES, inline, lane, reinterpret, where
 from sameseed.kernels.cpu.matmul.codes import Codes, dequantize
-from sameseed.kernels.cpu.matmul.panels import block_product, place_of
+from sameseed.kernels.cpu.matmul.panels import PANELS, Tiling, block_product, place_of
 from sameseed.kernels.rounding import SMALLEST_BFLOAT16, rounded_to_bfloat16
 
 
@@ -55,13 +55,13 @@ class Matmul(NamedTuple):
     panels: IntegerTable
     bias: Floats
     out: FloatTable
-    block: int
+    tiling: Annotated[Any, Tiling]
 
 
-def matmul(a: Matmul, first: int, last: int, _: Floats) -> None:
+def matmul(a: Matmul, first: int, last: int, _scratch: Floats) -> None:
     for task in range(first, last):
-        block, panel, panels = place_of(task, a.panels.rows)
-        _product(a, block, panel, panels, a.panels[panel], a.panels.stride)
+        _, _, _, panel, _ = place = place_of(a, task, PANELS)
+        _product(a, place, a.panels[panel], a.panels.stride)
 
 
 class CodedMatmul(NamedTuple):
@@ -69,18 +69,20 @@ class CodedMatmul(NamedTuple):
     codes: Annotated[Any, Codes]
     bias: Floats
     out: FloatTable
-    block: int
+    tiling: Annotated[Any, Tiling]
 
 
 def coded_matmul(a: CodedMatmul, first: int, last: int, scratch: Floats) -> None:
     pairs = pointer_to(scratch, int32)  # they overwrite floats that have already been read
     for task in range(first, last):
-        block, panel, panels = place_of(task, a.codes.panels.rows)
+        row, end, _, panel, panels = place = place_of(a, task, PANELS)
+        if row == end:
+            continue
         stride = dequantize(a.codes, panel, panels, scratch) // 2
         for at in range(0, panels * stride, LANES):
             low, high = _rounded(load(scratch + 2 * at)), _rounded(load(scratch + (2 * at + LANES)))
             store(pairs + at, (low >> 16) | high)
-        _product(a, block, panel, panels, pairs, stride)
+        _product(a, place, pairs, stride)
 
 
 @inline

@@ -15,7 +15,7 @@ from sameseed.kernels.cpu.jit.launch import Floats, FloatTable, Integers, Weight
 from sameseed.kernels.cpu.jit.memory import present, widen
 from sameseed.kernels.cpu.jit.vectors import LANES, inline, lane
 from sameseed.kernels.cpu.matmul.codes import Codes, dequantize
-from sameseed.kernels.cpu.matmul.panels import block_product, place_of
+from sameseed.kernels.cpu.matmul.panels import PANELS, Tiling, block_product, place_of
 from sameseed.kernels.cpu.tiles import add_product
 
 
@@ -32,13 +32,13 @@ class Matmul(NamedTuple):
     panels: Weights
     bias: Floats
     out: FloatTable
-    block: int  # rows in a block, which stays in the L2 cache while every panel multiplies it
+    tiling: Annotated[Any, Tiling]
 
 
-def matmul(a: Matmul, first: int, last: int, _: Floats) -> None:
+def matmul(a: Matmul, first: int, last: int, _scratch: Floats) -> None:
     for task in range(first, last):
-        block, panel, panels = place_of(task, a.panels.rows)
-        _product(a, block, panel, panels, a.panels[panel], a.panels.stride)
+        _, _, _, panel, _ = place = place_of(a, task, PANELS)
+        _product(a, place, a.panels[panel], a.panels.stride)
 
 
 class CodedMatmul(NamedTuple):
@@ -46,13 +46,15 @@ class CodedMatmul(NamedTuple):
     codes: Annotated[Any, Codes]
     bias: Floats
     out: FloatTable
-    block: int
+    tiling: Annotated[Any, Tiling]
 
 
 def coded_matmul(a: CodedMatmul, first: int, last: int, scratch: Floats) -> None:
     for task in range(first, last):
-        block, panel, panels = place_of(task, a.codes.panels.rows)
-        _product(a, block, panel, panels, scratch, dequantize(a.codes, panel, panels, scratch))
+        row, end, _, panel, panels = place = place_of(a, task, PANELS)
+        if row == end:
+            continue
+        _product(a, place, scratch, dequantize(a.codes, panel, panels, scratch))
 
 
 @inline

@@ -25,7 +25,7 @@ from sameseed.kernels.cpu.jit.vectors import (
     total,
 )
 from sameseed.kernels.cpu.matmul.codes import Codes, expand_grids, has_offset, sixteen_codes
-from sameseed.kernels.cpu.matmul.panels import bias_at
+from sameseed.kernels.cpu.matmul.panels import Tiling, bias_at, place_of
 from sameseed.kernels.quantized import WIDE_SPAN
 from sameseed.kernels.rounding import INT8_GROUP, SMALLEST_PEAK
 
@@ -87,15 +87,16 @@ class Matmul(NamedTuple):
     codes: Annotated[Any, Codes]
     bias: Floats
     out: FloatTable
-    block: int  # rows in a block, whose records stay in the L2 cache while every panel multiplies them
+    tiling: Annotated[Any, Tiling]
 
 
 def matmul(a: Matmul, first: int, last: int, scratch: Floats) -> None:
     """Each task multiplies one block of rows by one panel."""
     for task in range(first, last):
-        block, panel = divmod(task, a.codes.panels.rows)
-        row, column = block * a.block, panel * LANES
-        rows, columns = min(a.block, a.out.rows - row), a.out.width - column
+        row, end, column, panel, _ = place_of(a, task, 1)
+        rows, columns = end - row, a.out.width - column
+        if not rows:
+            continue
         scales, offsets, sums = expand_grids(a.codes, panel, scratch)
         for at in range(0, rows * LANES, LANES):
             store(sums + at, full(0, float32))
@@ -105,7 +106,7 @@ def matmul(a: Matmul, first: int, last: int, scratch: Floats) -> None:
             _by_span(True, *operands)
         else:
             _by_span(False, *operands)
-        bias = bias_at(a, column)
+        bias = bias_at(a, column, panel)
         for offset in range(rows):
             store_first(a.out[row + offset] + column, load(sums + offset * LANES) + bias, columns)
 

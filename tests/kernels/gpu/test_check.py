@@ -46,9 +46,10 @@ class BatchSizeMovesOneBit(Eager):
 
 
 class PaddingLeaks(Eager):
-    def activate(self, x, activation, out):
-        super().activate(x, activation, out)
-        out += 0 * x[-1, 0]
+    def activate(self, x, activation, out, times=None):
+        last = x[-1, 0].clone()
+        super().activate(x, activation, out, times)
+        out += 0 * last
 
 
 class LastColumnUnwritten(Eager):
@@ -85,6 +86,22 @@ class RepeatCountedOnce(Eager):
         super().commit(commits, tables)
 
 
+class SinksIgnored(Eager):
+    def attend(self, qkv, attention, batch, cache, out):
+        super().attend(qkv, replace(attention, sinks=None), batch, cache, out)
+
+
+class TiesGoToTheLastExpert(Eager):
+    def dispatch(self, x, logits, *others):
+        super().dispatch(x, logits + 1e-6 * torch.arange(logits.shape[1]), *others)
+
+
+class ConvolutionForgetsBetweenChunks(Eager):
+    def delta_rule(self, x, rule, moves, cache, out):
+        cache.recent.zero_()
+        super().delta_rule(x, rule, moves, cache, out)
+
+
 @pytest.mark.parametrize(
     ("kernels", "caught"),
     [
@@ -94,6 +111,9 @@ class RepeatCountedOnce(Eager):
         (LastColumnUnwritten, {("soft cap", WRONG)}),
         (WrongEpsilon, {("norm", WRONG)}),
         (WindowOneTooWide, {("windowed attention", WRONG)}),
+        (SinksIgnored, {("attention with sinks", WRONG)}),
+        (TiesGoToTheLastExpert, {("experts", WRONG), ("quantized experts", WRONG)}),
+        (ConvolutionForgetsBetweenChunks, {("delta rule", WRONG), ("delta rule", UNSTEADY)}),
         (NoTopP, {("sampler", WRONG), ("watermarking sampler", WRONG)}),
         (WrongKey, {("watermarking sampler", WRONG)}),
         (RepeatCountedOnce, {("commit", WRONG)}),

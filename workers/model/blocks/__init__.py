@@ -1,1 +1,1 @@
-"""The two halves of a layer: a mixer, which looks at earlier tokens, and a feed-forward, which does not."""
+"""The parts of a layer: a mixer, which looks at earlier tokens, and feed-forwards, which do not."""

@@ -2,13 +2,37 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from sameseed.kernels.interface import Kernels
-from sameseed.kernels.operands import Batch, KVCache, Matrix, Norm
+from sameseed.kernels.operands import Batch, KVCache, Matrix, Norm, StateCache, StateMoves
+from sameseed.workers.model.expert_linear import ExpertLinear
 from sameseed.workers.model.linear import Linear
+
+Cache = TypeVar("Cache", KVCache, StateCache)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A step's tokens, and where their sequences keep what they know of earlier ones."""
+
+    batches: dict[int, Batch]  # by window. They differ only in their pages.
+    moves: StateMoves | None = None
+
+    @property
+    def batch(self) -> Batch:
+        return next(iter(self.batches.values()))
+
+
+class Buffer(NamedTuple):
+    """Room for a row of each token. Blocks that ask for equal buffers get the same one."""
+
+    name: str
+    width: int
+    dtype: torch.dtype | None = None  # by default that of the activations
 
 
 @dataclass(frozen=True)
@@ -18,46 +42,77 @@ class Activations:
     stream: Tensor  # the residual, in float32
     normed: Tensor  # a block's input
     update: Tensor  # a block's output. The next norm adds it to the stream, which saves a pass.
-    buffers: dict[tuple[int, ...], list[Tensor]]  # the blocks' own, by `Block.buffer_widths`
+    buffers: dict[Buffer, Tensor]
 
     def first(self, tokens: int) -> "Activations":
-        buffers = {widths: [buffer[:tokens] for buffer in own] for widths, own in self.buffers.items()}
+        buffers = {buffer: rows[:tokens] for buffer, rows in self.buffers.items()}
         return Activations(self.stream[:tokens], self.normed[:tokens], self.update[:tokens], buffers)
+
+    def of(self, part: "Part") -> list[Tensor]:
+        return [self.buffers[buffer] for buffer in part.buffers]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Block(ABC):
-    """Reads `Activations.normed` and writes `Activations.update`. The decoder applies both norms."""
-
-    norm: Norm
-    post_norm: Norm | None = None
+class Part:
+    """Anything with weights. A field may be another part."""
 
     @property
-    @abstractmethod
-    def buffer_widths(self) -> tuple[int, ...]: ...
+    def buffers(self) -> tuple[Buffer, ...]:
+        return ()
+
+    @property
+    def with_parts(self) -> list["Part"]:
+        return [self, *(part for own in self._values if isinstance(own, Part) for part in own.with_parts)]
 
     @property
     def matrices(self) -> list[Matrix]:
-        values = (getattr(self, field.name) for field in fields(self))
-        return [part for value in values if isinstance(value, Linear) for part in value.parts]
+        """Its own, not those of its parts."""
+        linears = [value for value in self._values if isinstance(value, Linear | ExpertLinear)]
+        tables = [value for value in self._values if isinstance(value, Matrix)]
+        return tables + [matrix for linear in linears for matrix in linear.parts]
+
+    @property
+    def _values(self) -> list[object]:
+        return [getattr(self, field.name) for field in fields(self)]
 
 
-class Mixer(Block):
+class Embedding(Part, ABC):
     @abstractmethod
-    def new_cache(self, kernels: Kernels, pages: int, dtype: torch.dtype) -> KVCache: ...
+    def apply(self, kernels: Kernels, a: Activations, batch: Batch) -> None:
+        """Runs before the layers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block(Part):
+    """Reads `Activations.normed` and writes `Activations.update`. The decoder applies both norms."""
+
+    norm: Norm | None = None
+    post_norm: Norm | None = None
+
+
+class FeedForward(Block, ABC):
+    @abstractmethod
+    def apply(self, kernels: Kernels, a: Activations, batch: Batch) -> None: ...
+
+
+class Mixer(Block, ABC, Generic[Cache]):
+    @property
+    @abstractmethod
+    def window(self) -> int | None:
+        """That of its KV pages, with 0 for full attention; or None if it has a state instead."""
 
     @abstractmethod
-    def cache_bytes_per_token(self, dtype: torch.dtype) -> int: ...
+    def new_cache(self, kernels: Kernels, size: int, dtype: torch.dtype) -> Cache:
+        """`size` counts pages or states."""
 
     @abstractmethod
-    def store(self, kernels: Kernels, a: Activations, batch: Batch, cache: KVCache) -> None:
-        """Cache what later tokens need of the batch."""
+    def cache_bytes(self, dtype: torch.dtype) -> int:
+        """Of one page, or of one state."""
 
     @abstractmethod
-    def mix(self, kernels: Kernels, a: Activations, batch: Batch, cache: KVCache) -> None:
+    def store(self, kernels: Kernels, a: Activations, inputs: Inputs, cache: Cache) -> None:
+        """Cache what later tokens need of these."""
+
+    @abstractmethod
+    def mix(self, kernels: Kernels, a: Activations, inputs: Inputs, cache: Cache) -> None:
         """After `store`, compute the block's output."""
-
-
-class FeedForward(Block):
-    @abstractmethod
-    def apply(self, kernels: Kernels, a: Activations) -> None: ...

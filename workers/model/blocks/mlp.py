@@ -1,11 +1,15 @@
 """A dense MLP, with or without a gate."""
 
 from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
 
 from sameseed.kernels.interface import Kernels
-from sameseed.kernels.operands import Activation
-from sameseed.workers.model.blocks.base import Activations, FeedForward
+from sameseed.kernels.operands import Activation, Batch
+from sameseed.workers.model.blocks.base import Activations, Buffer, FeedForward
 from sameseed.workers.model.linear import Linear
+from sameseed.workers.model.reader import Reader
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,12 +18,27 @@ class Mlp(FeedForward):
     activation: Activation
     down: Linear
 
-    @property
-    def buffer_widths(self) -> tuple[int, ...]:
-        return self.up.outputs, self.down.inputs
+    @classmethod
+    def load(cls, reader: Reader, name: str, width: int) -> Self:
+        spec, up = reader.spec, {f"{name}.gate_proj": width, f"{name}.up_proj": width}
+        return cls(
+            up=reader.linear(reader.fused_if_held(f"{name}.gate_up_proj", up), spec.width, spec.mlp_bias),
+            activation=spec.activation,
+            down=reader.linear({f"{name}.down_proj": spec.width}, width, spec.mlp_bias),
+        )
 
-    def apply(self, kernels: Kernels, a: Activations) -> None:
-        up, activated = a.buffers[self.buffer_widths]
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return Buffer("up", self.up.outputs), Buffer("activated", self.down.inputs)
+
+    def apply(self, kernels: Kernels, a: Activations, batch: Batch) -> None:
+        up, activated = a.of(self)
         self.up.apply(kernels, a.normed, up)
-        kernels.activate(up, self.activation, activated)
+        activate(kernels, up, self.activation, activated)
         self.down.apply(kernels, activated, a.update)
+
+
+def activate(kernels: Kernels, up: Tensor, activation: Activation, out: Tensor) -> None:
+    """If `up` is twice as wide as `out`, its first half is the gate."""
+    gate, *gated = up.split(out.shape[1], dim=1)
+    kernels.activate(gate, activation, out, *gated)

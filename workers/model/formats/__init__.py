@@ -3,10 +3,11 @@
 from sameseed.core.checkpoint import Checkpoint
 from sameseed.core.checkpoint.gguf.checkpoint import GgufCheckpoint
 from sameseed.workers.model.formats.gguf_weights import GgufWeights
-from sameseed.workers.model.formats.safetensors_weights import SafetensorsWeights
+from sameseed.workers.model.formats.safetensors_weights import GptOssWeights, SafetensorsWeights
 
 
 def open_weights(checkpoint: Checkpoint) -> SafetensorsWeights | GgufWeights:
     if isinstance(checkpoint, GgufCheckpoint):
         return GgufWeights(checkpoint)
-    return SafetensorsWeights(checkpoint.weight_files(), checkpoint.schemes())
+    kind = GptOssWeights if checkpoint.config.get("model_type") == "gpt_oss" else SafetensorsWeights
+    return kind(checkpoint.weight_files(), checkpoint.schemes())

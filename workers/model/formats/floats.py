@@ -51,13 +51,13 @@ def read_mxfp4(stored: StoredMatrix, scheme: Scheme) -> Quantized:
     return Quantized(_fp4_codes(stored, "weight_packed"), Coding(table=DOUBLED_FP4, scale=(scale,)))
 
 
-def mxfp4_experts(parts: dict[str, Tensor], experts: int, inputs: int, outputs: int) -> StoredMatrix:
+def mxfp4_experts(stack: StoredMatrix, experts: int) -> StoredMatrix:
     """gpt-oss's stack of experts, as one matrix that has all their rows."""
-    stack, groups = StoredMatrix(parts, outputs, inputs), math.ceil(inputs / 32)
-    blocks = stack.take("blocks", _BYTES, experts, outputs, groups, 16).flatten(2)
-    scales = stack.take("scales", _BYTES, experts, outputs, groups)
+    groups = math.ceil(stack.inputs / 32)
+    blocks = stack.take("blocks", _BYTES, experts, stack.outputs, groups, 16).flatten(2)
+    scales = stack.take("scales", _BYTES, experts, stack.outputs, groups)
     rows = {"weight_packed": blocks.flatten(0, 1), "weight_scale": scales.flatten(0, 1)}
-    return StoredMatrix(stack.parts | rows, experts * outputs, inputs)
+    return StoredMatrix(stack.parts | rows, experts * stack.outputs, stack.inputs)
 
 
 def _fp4_codes(stored: StoredMatrix, name: str) -> Tensor:

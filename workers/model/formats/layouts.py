@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sameseed.core.checkpoint.quantization import Layout, Scheme
-from sameseed.kernels.quantized import Quantized
+from sameseed.kernels.quantized import Quantized, Weight, format_of, stacked
 from sameseed.workers.model.formats import floats, integers
 from sameseed.workers.model.formats.stored import MisfitError, StoredMatrix
 
@@ -39,3 +39,16 @@ def read_matrix(stored: StoredMatrix, schemes: Sequence[Scheme]) -> Quantized:
             return matrix
         problems.append(f"its scheme has no place for {min(attempt.parts)}")
     raise ValueError(". Or else ".join(list(dict.fromkeys(problems))[:3]))
+
+
+def read_stack(stack: StoredMatrix, experts: int, schemes: Sequence[Scheme]) -> Weight:
+    """Tensors that have a first dimension of experts, as one matrix. `stack` has the sizes of one expert."""
+    if "blocks" in stack.parts:
+        return read_matrix(floats.mxfp4_experts(stack, experts), schemes)
+    if any(tensor.shape[:1] != (experts,) for tensor in stack.parts.values()):
+        raise ValueError(f"its tensors do not all hold the config's {experts} experts")
+    each = ({name: tensor[expert] for name, tensor in stack.parts.items()} for expert in range(experts))
+    matrices = [read_matrix(replace(stack, parts=parts), schemes) for parts in each]
+    if any(format_of(matrix) != format_of(matrices[0]) for matrix in matrices):
+        raise ValueError("its experts are quantized in different ways")
+    return stacked(matrices)

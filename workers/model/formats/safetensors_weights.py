@@ -15,23 +15,21 @@ from sameseed.core.checkpoint.files import CONFIG, WEIGHT_INDEX, WEIGHTS, unread
 from sameseed.core.checkpoint.quantization import Scheme
 from sameseed.core.errors import SetupError
 from sameseed.kernels.quantized import Quantized, Weight
-from sameseed.workers.model.formats.floats import mxfp4_experts
-from sameseed.workers.model.formats.layouts import read_matrix
+from sameseed.workers.model.formats.layouts import read_matrix, read_stack
+from sameseed.workers.model.formats.names import usual_name
 from sameseed.workers.model.formats.stored import StoredMatrix
 from sameseed.workers.model.weights import is_transposed
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _INTEGERS = ("I8", "U8", "I32")
-_PREFIX = re.compile(r"^(model\.|transformer\.|language_model\.)+")
-# Buffers that older checkpoints saved, and the image half of a multimodal model.
-_UNUSED = re.compile(r"\.attn\.(masked_)?bias$|rotary_emb\.inv_freq$|^(vision_tower|multi_modal_projector)\.")
 # What other servers need to quantize activations and KV pages. The weights decode without it.
 _ACTIVATIONS = re.compile(r"\.(input|input_global|output|activation|[qkv]|kv|prob)_(scale|zero_point)$")
-_EXPERT_PART = re.compile(r"(?<=_proj)_(blocks|scales)$")  # gpt-oss has no dot before a part's name
 # The fields of config.json that decide whether a weight exists and what shape it has. The first match counts.
 _DECIDED_BY = {
     r"^(embed_tokens|lm_head)": "vocab_size, hidden_size, tie_word_embeddings",
     r"^layers.*_proj\.bias": "attention_bias, mlp_bias",
+    r"^layers.*\.mlp\.(experts|gate)\.": "num_experts or num_local_experts, and the experts' width",
+    r"^layers.*\.linear_attn\.": "layer_types, and the fields that begin with linear_",
     r"^layers.*\.mlp\.": "num_hidden_layers, intermediate_size",
     r"^layers.*\.self_attn\.": "num_hidden_layers, num_attention_heads, num_key_value_heads, head_dim",
     r"^layers": "model_type, num_hidden_layers",
@@ -55,7 +53,7 @@ class _Entry(NamedTuple):
 
 
 class SafetensorsWeights:
-    """Names lose the prefixes that only say which class saved them."""
+    """Tensors are taken by their `usual_name`."""
 
     def __init__(self, files: list[Path], schemes: Sequence[Scheme] = ()) -> None:
         is_indexed = any(path.name != WEIGHTS for path in files)
@@ -109,25 +107,42 @@ class SafetensorsWeights:
             name = min(left)
             raise _mismatch(name, f"the config has no place for {len(left)} weights, such as {name}")
 
-    def _read_quantized(self, name: str, parts: dict[str, _Entry], shape: tuple[int, ...]) -> Quantized:
+    def _read_quantized(self, name: str, parts: dict[str, _Entry], shape: tuple[int, ...]) -> Weight:
         first = next(entry for entry in parts.values() if entry.dtype not in _DTYPES)
         if len(shape) == 1:
             raise _unsupported_type(first)
         tensors = {part: entry.read() for part, entry in parts.items()}
         try:
             if len(shape) == 3:
-                return read_matrix(mxfp4_experts(tensors, *shape), self._schemes)
+                return read_stack(StoredMatrix(tensors, *shape[1:]), shape[0], self._schemes)
             outputs, inputs = reversed(shape) if is_transposed(name) else shape
             return read_matrix(StoredMatrix(tensors, outputs, inputs), self._schemes)
         except ValueError as error:
             raise SetupError(f"{first.path}: the quantized matrix {name}: {error}") from None
 
 
+class GptOssWeights(SafetensorsWeights):
+    """Its stacks of experts have the gate's outputs between the others, and unless quantized are transposed."""
+
+    def take(self, name: str, *shape: int) -> Weight:
+        if len(shape) == 3 and name in self._left:
+            stack = super().take(name, shape[0], shape[2], shape[1])
+            weight = stack.mT if isinstance(stack, Tensor) else stack
+        else:
+            weight = super().take(name, *shape)
+        if ".experts.gate_up_proj." not in name:
+            return weight
+        gate_first = torch.arange(shape[0] * shape[1]).view(shape[0], -1, 2).mT.flatten()
+        if isinstance(weight, Quantized):
+            return weight.rows(gate_first)
+        return weight[:, gate_first[: shape[1]]]
+
+
 def _entries(path: Path) -> Iterator[tuple[str, _Entry]]:
     with _opened(path) as file:
         for stored in file.keys():  # noqa: SIM118 (not a dict)
-            name, part = _EXPERT_PART.sub(r".\1", _PREFIX.sub("", stored)), file.get_slice(stored)
-            if not _UNUSED.search(name):
+            if name := usual_name(stored):
+                part = file.get_slice(stored)
                 yield name, _Entry(path, stored, part.get_dtype(), len(part.get_shape()))
 
 
