@@ -1,19 +1,32 @@
 """Tiny random models on disk, saved by transformers."""
 
+from copy import deepcopy
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from harness.tokenizers import byte_level_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+DEFAULT = object()
+# Means and deviations under which a state outlasts a few pages, sinks weigh, and gpt-oss's clamps bind.
+_SPREADS = {"A_log": (-3, 1), "dt_bias": (-1, 1), "sinks": (2, 2), "gate_up_proj_bias": (0, 4)}
 
 
 def tiny_checkpoint(
-    folder, family="llama", *, tokenizer=None, dtype=torch.float32, shard_size="1GB", **config
+    folder,
+    family="llama",
+    *,
+    tokenizer=None,
+    dtype=torch.float32,
+    shard_size="1GB",
+    original_format=True,
+    outer=None,
+    **config,
 ):
+    """`outer` is the config of a multimodal model around it. A field that is DEFAULT is left out."""
     tokenizer = tokenizer or byte_level_tokenizer()
     shape = {
         "hidden_size": 48,
@@ -31,9 +44,16 @@ def tiny_checkpoint(
         "eos_token_id": tokenizer.eos_token_id,
         "pad_token_id": None,
     }
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | tokens | config))
+    fields = {name: value for name, value in (shape | tokens | config).items() if value is not DEFAULT}
+    text = AutoConfig.for_model(family, **deepcopy(fields))
+    if outer:
+        model = AutoModelForImageTextToText.from_config(
+            AutoConfig.for_model(**deepcopy(outer), text_config=text)
+        )
+    else:
+        model = AutoModelForCausalLM.from_config(text)
     randomize(model)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size, save_original_format=original_format)
     tokenizer.save_pretrained(folder)
     return Path(folder)
 
@@ -42,6 +62,12 @@ def randomize(model):
     """Norm weights and biases too: at their initial 1 and 0, no test would see a loader drop them."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        for parameter in model.parameters():
+        scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+        for name, parameter in [*model.named_parameters(), *scalars]:
             noise = torch.randn(parameter.shape, generator=generator)
-            parameter.copy_(noise * 0.2 if parameter.ndim == 2 else parameter + noise * 0.2)
+            if spread := _SPREADS.get(name.rpartition(".")[2]):
+                parameter.copy_(spread[0] + noise * spread[1])
+            else:
+                parameter.copy_(noise * 0.2 if parameter.ndim > 1 else parameter + noise * 0.2)
+            if model.config.model_type.startswith("gemma4") and "q_norm" in name:
+                parameter /= len(parameter) ** 0.5  # its attention has no scale but this weight

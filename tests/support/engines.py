@@ -71,3 +71,4 @@ def assert_nothing_held(engine):
     stats = engine.stats()
     assert engine.idle
     assert (stats.waiting, stats.slots_used, stats.pages_used, stats.bias_rows_used) == (0, 0, 0, 0)
+    assert not (states := engine.scheduler.caches.states) or states.pool.used == 0

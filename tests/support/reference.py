@@ -4,15 +4,15 @@ import random
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support.engines import load, record_logits, request
 
 
 def reference(model):
-    return AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager"
-    ).eval()
+    is_multimodal = hasattr(AutoConfig.from_pretrained(model), "vision_config")
+    kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+    return kind.from_pretrained(model, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def assert_logits_match(folder, dense=None, **settings):

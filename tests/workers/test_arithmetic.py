@@ -13,7 +13,7 @@ from sameseed.kernels.cpu import NumbaKernels
 from sameseed.kernels.operands import Watermark
 from sameseed.workers.engine import Engine
 from sameseed.workers.model.loader import load_decoder
-from sameseed.workers.model.spec import LayerSpec, ModelSpec, Rope
+from sameseed.workers.model.spec import DeltaSpec, ExpertsSpec, LayerSpec, ModelSpec, Rope
 from sameseed.workers.scheduling.sizes import Sizes
 from tests.support.engines import request
 
@@ -40,7 +40,24 @@ STYLES = {
         "attention_cap": 5.0,
         "logit_cap": 9.0,
     },
-    "gpt2": {"layers": (LayerSpec(),) * 2, "learned_positions": 400, "activation": "gelu_tanh"},
+    "gpt2": {
+        "style": "gpt2",
+        "layers": (LayerSpec(),) * 2,
+        "learned_positions": 400,
+        "activation": "gelu_tanh",
+    },
+}
+EXPERTS = ExpertsSpec(count=20, chosen=3, width=24, renormalized=False, shared_width=16, shared_gate=True)
+STYLES["hybrid"] = {
+    "layers": (
+        LayerSpec(delta=DeltaSpec(key_heads=1, value_heads=2, key_size=18, value_size=20), experts=EXPERTS),
+        LayerSpec(Rope(ROPE.frequencies[:5], query_growth=0.1, growth_period=100), experts=EXPERTS),
+    ),
+    "activation": "clamped_swiglu",
+    "residual_scale": 0.3,
+    "sinks": True,
+    "attention_gate": True,
+    "value_norm": True,
 }
 
 
@@ -51,7 +68,7 @@ def test_the_bits_are_those_that_the_fingerprint_names(model, rounding):
     style, weights = ("llama", HashedCodes()) if model == "quantized" else (model, HashedWeights())
     kernels = NumbaKernels(2, rounding)
     shape = {"logits": 300, "width": 48, "mlp_width": 72, "heads": 2, "kv_heads": 2, "head_size": 24}
-    spec = ModelSpec(style=style, norm_eps=1e-5, attention_scale=0.2, **shape, **STYLES[style])
+    spec = ModelSpec(norm_eps=1e-5, attention_scale=0.2, **shape, **STYLES[style])
     engine = Engine(
         load_decoder(spec, weights, kernels, 400),
         Vocabulary([b"a"] * 300),

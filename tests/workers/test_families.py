@@ -10,44 +10,15 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoTokenizer
 
 from harness.checkpoints import GPT2, SMOL, tiny_checkpoint
+from harness.families import GEMMA, MODELS, rope, tiny_family
 from sameseed.core.checkpoint import open_checkpoint
+from sameseed.core.checkpoint.families import TEXT_FAMILIES, check_supported
 from sameseed.core.errors import SetupError
 from sameseed.workers.model.configs import spec_of
+from sameseed.workers.model.families import DESCRIPTIONS
 from tests.support.engines import load, request, resized
+from tests.support.quantized_files import edit_config
 from tests.support.reference import assert_logits_match, reference
-
-
-def rope(kind, **parameters):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
-
-
-SCALED = {"factor": 4.0, "original_max_position_embeddings": 128}
-GEMMA = {
-    "sliding_window": 20,
-    "query_pre_attn_scalar": 17,
-    "layer_types": ["sliding_attention", "full_attention"],
-}
-GEMMA3_ROPES = {
-    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
-    "full_attention": {"rope_type": "linear", "rope_theta": 9000.0, "factor": 8.0},
-}
-MODELS = {
-    "llama": ("llama", rope("default")),
-    "llama-biased-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
-    "llama-llama3": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SCALED)),
-    "llama-linear": ("llama", rope("linear", factor=4.0)),
-    "llama-yarn": ("llama", rope("yarn", **SCALED)),
-    "llama-sharded": ("llama", {"shard_size": "40KB"}),
-    "llama-bfloat16": ("llama", {"dtype": torch.bfloat16}),
-    "llama-float16": ("llama", {"dtype": torch.float16}),
-    "mistral": ("mistral", {"sliding_window": 20}),
-    "ministral": ("ministral", {"sliding_window": 20, "layer_types": GEMMA["layer_types"]}),
-    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
-    "qwen3": ("qwen3", {}),
-    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
-    "gemma3": ("gemma3_text", GEMMA | {"rope_parameters": GEMMA3_ROPES}),
-    "gpt2": ("gpt2", {}),
-}
 
 
 @pytest.mark.parametrize(("family", "config"), MODELS.values(), ids=MODELS)
@@ -55,6 +26,93 @@ def test_logits_match_transformers(tmp_path, family, config):
     folder = tiny_checkpoint(tmp_path, family, **config)
     assert (len(list(folder.glob("*.safetensors"))) > 1) == ("shard_size" in config)
     assert_logits_match(folder)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen2-moe", "granite-4-moe", "qwen3.5-moe", "mistral3"])
+def test_the_tensors_may_have_the_layout_of_transformers_own_modules(tmp_path, name):
+    folders = [tiny_family(tmp_path / str(flag), name, original_format=flag) for flag in (True, False)]
+    assert len({frozenset(load_file(folder / "model.safetensors")) for folder in folders}) == 2
+    assert reply(folders[0]) == reply(folders[1])
+
+
+def reply(folder, **settings):
+    return load(folder, **settings).complete([request([5, 6, 7], logprobs=3)])
+
+
+def test_what_the_hub_stores_beside_the_text_model_is_skipped(tmp_path):
+    folder = tiny_family(tmp_path, "gemma4-small")
+    expected = reply(folder)
+
+    def with_extras(weights):
+        towers = ("mtp.fc", "model.audio_tower.layers.0", "model.embed_audio.a", "model.embed_vision.a")
+        shared = {
+            f"model.layers.3.self_attn.{part}.weight": weights[f"model.layers.1.self_attn.{part}.weight"] * 2
+            for part in ("k_proj", "v_proj", "k_norm")
+        }
+        return weights | shared | {f"{tower}.weight": torch.zeros(2, 2, dtype=torch.int8) for tower in towers}
+
+    rewrite_weights(folder, with_extras)
+    assert reply(folder) == expected
+
+
+def test_gemma_4_with_the_hubs_names_for_its_head_sizes(tmp_path):
+    folder = tiny_family(tmp_path, "gemma4-unified")
+    expected, config = reply(folder), json.loads((folder / "config.json").read_text())
+    del config["per_layer_config"]
+    config |= {"global_head_dim": 512, "num_global_key_value_heads": 1}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert reply(folder) == expected
+
+
+def test_longrope_takes_its_short_factors_if_the_context_is_short(tmp_path):
+    folder, prompt = tiny_family(tmp_path, "phi3-longrope"), list(range(10, 110))
+    (output,) = load(folder, max_model_len=128).complete([request(prompt, max_tokens=1, prompt_logprobs=0)])
+    expected = reference(folder)(torch.tensor([prompt])).logits[0].log_softmax(-1)[range(99), prompt[1:]]
+    assert [entry.value for entry in output.prompt_logprobs] == pytest.approx(expected.tolist(), abs=3e-4)
+
+
+def test_the_two_lists_of_families_agree():
+    assert set(TEXT_FAMILIES) == DESCRIPTIONS.keys() == {family for family, _ in MODELS.values()}
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]}, "Mamba layers"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["linear_attention"]}, "Mamba layers"),
+        ({"model_type": "granitemoehybrid"}, "Mamba layers"),
+        (
+            {"model_type": "nemotron_h", "mamba_num_heads": 8},
+            "'nemotron_h' is not supported, since it has Mamba",
+        ),
+        ({"model_type": "deepseek_v3", "kv_lora_rank": 512}, "latent attention"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mistral4", "kv_lora_rank": 8}}, "latent"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "other"}}, "'other' is not supported"),
+    ],
+)
+def test_the_config_alone_refuses_what_is_not_served(config, message):
+    with pytest.raises(SetupError, match=message):
+        check_supported(config)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("mixtral", {"num_experts_per_tok": 7}, "cannot take 7 of 6 experts"),
+        ("mixtral", {"num_local_experts": 5}, r"gate\.weight .* has the shape \(6, 48\).*num_local_experts"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling"),
+        ("gpt-oss", {"swiglu_limit": 3.0}, "swiglu_limit: it must be 7"),
+        ("qwen3.5", {"linear_num_value_heads": 3}, "multiple of linear_num_key_heads"),
+        ("qwen3.5", {"linear_conv_kernel_dim": 2}, "linear_conv_kernel_dim: it must be 4"),
+        ("qwen3.5", {"layer_types": ["linear_attention"] * 3}, "without any attention layer"),
+        ("gemma4-small", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
+        ("gemma4-small", {"use_bidirectional_attention": "all"}, "attends to later tokens"),
+    ],
+)
+def test_an_unsupported_variant_of_a_family_is_refused_by_name(tmp_path, name, change, message):
+    edit_config(tiny_family(tmp_path, name), **change)
+    with pytest.raises(SetupError, match=message):
+        load(tmp_path)
 
 
 def test_a_config_in_the_form_of_transformers_4(tmp_path):
@@ -162,7 +220,7 @@ def test_a_truncated_file_is_named(tmp_path):
         ({"model_type": "mamba"}, "family 'mamba' is not supported"),
         ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' is not supported"),
         ({"hidden_act": "relu"}, "activation 'relu'"),
-        ({"head_dim": 512}, "head size is 512"),
+        ({"head_dim": 514}, "head size is 514"),
         ({"num_key_value_heads": 3}, "4 query heads cannot share 3"),
         ({"hidden_size": "wide"}, r"config\.json: .*hidden_size"),
         (rope("dynamic", factor=2.0), "RoPE of type 'dynamic'"),

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 import torch
 
-from harness.checkpoints import tiny_checkpoint
+from harness.families import tiny_family
 from harness.traffic import run_traffic
 from sameseed.core.messages import Reasoning
 from sameseed.frontend.grammar.grammar import from_regex
@@ -70,14 +70,21 @@ def random_engine(pick, solo, requests, crowded):
     sizes = replace(sizes, graphs=graphs, overlap=not sizes.speculate and pick.random() < 0.7)
     if crowded:  # chance alone seldom preempts a sequence whose step is in flight
         sizes = replace(sizes, slots=16, pages=pages_for(longest), step_tokens=50, speculate=0, overlap=True)
+    tight = sizes.most_pages(min(filter(None, solo.decoder.cache_bytes), default=0)) + pick.choice(
+        [0, 3, 200]
+    )
+    sizes = replace(sizes, window_pages=tight, spare_states=pick.choice([1, 4, 40]))
     decoder = replace(solo.decoder, kernels=NumbaKernels(threads=pick.choice([1, 2, 5])))
-    return Engine(decoder, solo.vocabulary, sizes, solo.watermark)
+    engine = Engine(decoder, solo.vocabulary, sizes, solo.watermark)
+    for cache in engine.runner._caches:  # so that reading what was never written shows
+        for part in vars(cache).values():
+            part.fill_(torch.nan)
+    return engine
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "mixtral", "gemma4-small", "qwen3-next"])
 def test_every_reply_and_its_logits_equal_the_solo_run(tmp_path, family):
-    config = {"sliding_window": 40} if family == "gemma2" else {}
-    loaded, seen = load(tiny_checkpoint(tmp_path, family, **config), max_model_len=CONTEXT), Counter()
+    loaded, seen = load(tiny_family(tmp_path, family), max_model_len=CONTEXT), Counter()
     for seed in range(16):
         pick = random.Random(f"{family} {seed}")
         loaded.watermark = Watermark((42, 43), 2**30, pick.choice([1, 4]), seed % 2 == 0, 8192, seed % 4 == 1)
@@ -114,7 +121,9 @@ def test_every_reply_and_its_logits_equal_the_solo_run(tmp_path, family):
     assert min(seen.values()) >= 3, seen
 
 
-def test_a_reply_cut_anywhere_continues_exactly(engine):
+@pytest.mark.parametrize("family", ["llama", "qwen3.5"])
+def test_a_reply_cut_anywhere_continues_exactly(tmp_path, family):
+    engine = load(tiny_family(tmp_path, family), kv_cache_tokens=2048)
     engine.watermark = Watermark((42, 43), 2**30, 2, False, 8192, False)
     pick = random.Random(0)
     for _ in range(12):

@@ -100,9 +100,12 @@ def test_a_request_with_no_token_left_fails_alone(engine):
 
 
 def with_nan_for_token_9(engine, **sizes):
-    table = engine.decoder.embedding.data.clone()
+    (embedding,) = engine.decoder.embeddings
+    table = embedding.table.data.clone()
     table.view(len(table), -1, 16)[0, :, 9] = math.nan
-    decoder = replace(engine.decoder, embedding=replace(engine.decoder.embedding, data=table))
+    decoder = replace(
+        engine.decoder, embeddings=[replace(embedding, table=replace(embedding.table, data=table))]
+    )
     return Engine(decoder, engine.vocabulary, replace(engine.sizes, **sizes))
 
 

@@ -1,4 +1,4 @@
-"""All that the layers keep of each sequence's earlier tokens: KV pages for each window, and perhaps a state."""
+"""What the layers keep of a sequence's earlier tokens: KV pages for each window, and perhaps a state."""
 
 from collections.abc import Collection
 from collections.abc import Sequence as Points

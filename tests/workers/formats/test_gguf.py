@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from harness.checkpoints import tiny_checkpoint
+from harness.families import GEMMA3_ROPES, MODELS
 from harness.gguf_files import Types, write_gguf
 from sameseed import LLM
 from sameseed.core.checkpoint import open_checkpoint
@@ -15,7 +16,7 @@ from sameseed.kernels.cpu import NumbaKernels
 from sameseed.workers.model.formats import gguf_blocks
 from tests.support.engines import load
 from tests.support.reference import assert_logits_match
-from tests.workers.test_families import GEMMA3_ROPES, MODELS, rewrite_weights
+from tests.workers.test_families import rewrite_weights
 
 QUANTIZED = [name for name in header.TYPES if name not in header.DENSE_TYPES]
 SIZES = {"hidden_size": 64, "intermediate_size": 96}  # rows of whole blocks

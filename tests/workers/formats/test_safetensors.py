@@ -100,7 +100,7 @@ def test_the_mxfp4_experts_of_gpt_oss(tmp_path):
     parts = {"blocks": blocks, "scales": scales}
     weights = saved(tmp_path, {"quant_method": "mxfp4"}, parts, "model.experts.down_proj_")
     expected = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-    matrix = weights.take("experts.down_proj", *expected.shape)
+    matrix = weights.take("experts.down_proj.weight", *expected.mT.shape)
     assert torch.equal(matrix.dequantized(), expected.transpose(1, 2).flatten(0, 1))
 
 

@@ -122,7 +122,7 @@ class SafetensorsWeights:
 
 
 class GptOssWeights(SafetensorsWeights):
-    """Its stacks of experts have the gate's outputs between the others, and unless quantized are transposed."""
+    """Its stacks have the gate's outputs between the others, and are transposed unless quantized."""
 
     def take(self, name: str, *shape: int) -> Weight:
         if len(shape) == 3 and name in self._left:
