@@ -5,17 +5,18 @@ import json
 from functools import partial
 from pathlib import Path
 
-from benchmarks.cpu import chart, engine, fairness, memory, roofline, sampler, serving
+from benchmarks.cpu import chart, engine, fairness, families, memory, roofline, sampler, serving
 from benchmarks.rounds import alternate, show
 from benchmarks.workloads import WORKLOADS
 from sameseed.core.settings import DEFAULT_MODEL
 
 PARTS = ["serving", "fairness", "sampler", "kernels", "overhead", "memory", "watermark", "speculation"]
+ON_REQUEST = ["experts", "recurrence"]
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--only", nargs="+", choices=PARTS + ON_REQUEST, default=PARTS)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--settings", type=json.loads, default={}, help="of our server, as a JSON object")
     parser.add_argument("--rounds", type=int, default=3)
@@ -58,6 +59,10 @@ def main() -> None:
         show("Watermarking", engine.watermarking(loaded, rounds))
     if "speculation" in args.only:
         show("Speculation, one greedy client", engine.speculation(loaded, model, rounds))
+    if "experts" in args.only:
+        show("A mixture of experts", families.experts(loaded, model, rounds))
+    if "recurrence" in args.only:
+        show("Gated DeltaNet", families.recurrence(rounds))
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ class Case:
 
 
 def compare(decoder: Decoder, rounds: int) -> dict[str, Figures]:
-    cases = _limits() | {f"matmul, batch of {rows}": _matmuls(decoder, rows) for rows in (1, 4, 16, 256)}
+    cases = limits() | {f"matmul, batch of {rows}": _matmuls(decoder, rows) for rows in (1, 4, 16, 256)}
     cases |= {
         "attention, 1 query of 1,024 keys": _attention(decoder, 1, 1, 1024),
         "attention, 16 queries of 192 keys": _attention(decoder, 16, 1, 192),
@@ -73,7 +73,7 @@ def _multiply(_: Probe, first: int, last: int, scratch: Floats) -> None:
     store(scratch, a + b + c + d + e + f)
 
 
-def _limits() -> dict[str, Case]:
+def limits() -> dict[str, Case]:
     team, memory = Team(machine.cores()), Arena().empty(256, 1 << 18, dtype=torch.float32).fill_(1)
 
     def step(kernel: Any) -> KernelCalls:

@@ -23,11 +23,13 @@ DIGESTS = {
         "llama": "39cfd2bdd7496660",
         "gpt2": "4a482842d9528589",
         "quantized": "e06f55045f12411c",
+        "hybrid": "f239e6d9e3d48759",
     },
     ("numba-1 bfloat16", 1): {
         "llama": "77748ff68f156cde",
         "gpt2": "6a60d946c26a6099",
         "quantized": "1e5be7de99987afe",
+        "hybrid": "959ae7c6de933894",
     },
     ("numba-1 int8", 1): {"quantized": "eaf8740a33946598"},
 }

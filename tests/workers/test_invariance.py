@@ -85,7 +85,9 @@ def random_engine(pick, solo, requests, crowded):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "mixtral", "gemma4-small", "qwen3-next"])
 def test_every_reply_and_its_logits_equal_the_solo_run(tmp_path, family):
     loaded, seen = load(tiny_family(tmp_path, family), max_model_len=CONTEXT), Counter()
-    for seed in range(16):
+    for seed in range(60):
+        if seed >= 16 and min(seen.values()) >= 3:  # every event has happened
+            break
         pick = random.Random(f"{family} {seed}")
         loaded.watermark = Watermark((42, 43), 2**30, pick.choice([1, 4]), seed % 2 == 0, 8192, seed % 4 == 1)
         solo = resized(loaded, slots=1, pages=pages_for(CONTEXT), prefix_cache=False, step_tokens=1024)

@@ -76,35 +76,36 @@ def _with_states(sizes: Sizes, state_bytes: int, free: float, slots_are_set: boo
 
 
 def _with_pages(sizes: Sizes, decoder: Decoder, wanted_tokens: int | None, room: float) -> Sizes:
-    """Layers with a sliding window get what every slot could hold, and as much again for the prefix cache."""
-    page_bytes = {window: size for window, size in decoder.cache_bytes.items() if window is not None}
-    # Without full attention, the widest window takes its part.
-    main = 0 if 0 in page_bytes else max(page_bytes)
-    main_bytes, window_bytes = page_bytes.pop(main), sum(page_bytes.values())
-    window = max(page_bytes, default=0)
+    """The main pool is that of full attention, or of the window if every layer has one."""
+    main, *others = sorted(window for window in decoder.cache_bytes if window is not None)
+    window = max(others, default=0)
+    main_bytes, window_bytes = decoder.cache_bytes[main], sum(decoder.cache_bytes[each] for each in others)
     needed = pages_for(wanted_tokens) if wanted_tokens else sizes.most_pages(main)
-    least = sizes.most_pages(window)
-    if (size := needed * main_bytes + least * window_bytes) > room:
-        fitting = max(
-            int((room - least * window_bytes) // main_bytes), int(room // (main_bytes + window_bytes))
-        )
+    window_pages = sizes.most_pages(window) if window else 0
+    in_both = int(room // (main_bytes + window_bytes))  # if the pools were equally large
+
+    def fitting() -> int:
+        return int((room - window_pages * window_bytes) // main_bytes)
+
+    if needed > fitting():
+        size = needed * main_bytes + window_pages * window_bytes
         setting = "kv_cache_tokens" if wanted_tokens else "max_model_len"
         raise SetupError(
             f"a KV cache of {needed * PAGE_TOKENS} tokens takes {size / _GIB:.1f} GiB,"
-            f" and there is room for {fitting * PAGE_TOKENS} tokens: lower {setting}"
+            f" and there is room for {max(fitting(), in_both) * PAGE_TOKENS} tokens: lower {setting}"
         )
-    window_pages = 0
-    if window:
-        fitting = min((room - needed * main_bytes) // window_bytes, room // (main_bytes + window_bytes))
-        window_pages = max(least, min(int(fitting), least + 2 * sizes.slots * (pages_for(window) + 1)))
-    fitting = int((room - window_pages * window_bytes) // main_bytes)
+    if window:  # add a window for each slot, and as many again for the prefix cache
+        ample = window_pages + 2 * sizes.slots * (pages_for(window) + 1)
+        window_pages = max(
+            window_pages, min(ample, in_both, int((room - needed * main_bytes) // window_bytes))
+        )
     if wanted_tokens:
         pages = needed
     elif decoder.kernels.device.type == "cuda":
-        pages = min(fitting, 2**31 // PAGE_TOKENS - 1)  # a token's place is an int32
+        pages = min(fitting(), 2**31 // PAGE_TOKENS - 1)  # a token's place is an int32
     else:
-        pages = max(needed, min(int(fitting * _CPU_KV_SHARE), needed * sizes.slots))
-    return replace(sizes, pages=pages, window_pages=min(window_pages, pages) if window and not main else None)
+        pages = max(needed, min(int(fitting() * _CPU_KV_SHARE), needed * sizes.slots))
+    return replace(sizes, pages=pages, window_pages=min(window_pages, pages) or None)
 
 
 def _free_gpu_bytes(decoder: Decoder) -> float:

@@ -29,7 +29,7 @@ def test_each_expert_may_be_quantized_by_itself(tmp_path, names):
 
 
 def with_stacks(source, write, config):
-    """A quantized copy and a dense one. `write` gives a stack's tensors by suffix, and what they decode to."""
+    """A quantized copy and a dense one. `write` gives a stack's tensors by suffix, and their values."""
     quantized, dense = shutil.copytree(source, source.with_name("quantized")), {}
 
     def quantize(weights):

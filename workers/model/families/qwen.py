@@ -20,7 +20,7 @@ def qwen2(config: Any) -> ModelSpec:
 
 
 def qwen2_moe(config: Any) -> ModelSpec:
-    return _with_experts(replace(common(config), qkv_bias=config.qkv_bias), config)
+    return _with_experts(replace(common(config), qkv_bias=config.qkv_bias), config, shared=True)
 
 
 def qwen3(config: Any) -> ModelSpec:
@@ -28,7 +28,7 @@ def qwen3(config: Any) -> ModelSpec:
 
 
 def qwen3_moe(config: Any) -> ModelSpec:
-    return _with_experts(in_layers(qwen3(config), window=config.sliding_window or 0), config)
+    return _with_experts(in_layers(qwen3(config), window=config.sliding_window or 0), config, shared=False)
 
 
 def qwen3_5(config: Any) -> ModelSpec:
@@ -37,11 +37,11 @@ def qwen3_5(config: Any) -> ModelSpec:
 
 
 def qwen3_5_moe(config: Any) -> ModelSpec:
-    return in_layers(qwen3_5(config), experts=_experts(config, renormalized=True))
+    return in_layers(qwen3_5(config), experts=_experts(config, renormalized=True, shared=True))
 
 
 def qwen3_next(config: Any) -> ModelSpec:
-    return _with_experts(qwen3_5(config), config)
+    return _with_experts(qwen3_5(config), config, shared=True)
 
 
 def _hybrid_layer(config: Any, layer_type: str) -> LayerSpec:
@@ -62,24 +62,21 @@ def _hybrid_layer(config: Any, layer_type: str) -> LayerSpec:
     return LayerSpec(delta=delta)
 
 
-def _with_experts(spec: ModelSpec, config: Any) -> ModelSpec:
+def _with_experts(spec: ModelSpec, config: Any, shared: bool) -> ModelSpec:
     def is_sparse(index: int) -> bool:
         return index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0
 
-    return (
-        in_layers(spec, is_sparse, experts=_experts(config, config.norm_topk_prob))
-        if config.num_experts
-        else spec
-    )
+    if not config.num_experts:
+        return spec
+    return in_layers(spec, is_sparse, experts=_experts(config, config.norm_topk_prob, shared))
 
 
-def _experts(config: Any, renormalized: bool) -> ExpertsSpec:
-    shared_width = getattr(config, "shared_expert_intermediate_size", 0)
+def _experts(config: Any, renormalized: bool, shared: bool) -> ExpertsSpec:
     return ExpertsSpec(
         count=config.num_experts,
         chosen=config.num_experts_per_tok,
         width=config.moe_intermediate_size,
         renormalized=renormalized,
-        shared_width=shared_width,
-        shared_gate=shared_width > 0,
+        shared_width=config.shared_expert_intermediate_size if shared else 0,
+        shared_gate=shared,
     )
