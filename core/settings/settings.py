@@ -123,7 +123,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     port: Annotated[Port, SERVER, SERVE_ONLY] = 8000
     """The port to listen on."""
     api_key: Annotated[tuple[Text, ...], SERVER, OVER_HTTP | SECRET] = ()
-    """API keys. If any is set, every route but the health routes requires one."""
+    """API keys. If any is set, every route but the health routes and the chat page requires one."""
     cors_origins: Annotated[tuple[Text, ...], SERVER, OVER_HTTP] = ()
     """Other sites whose pages may call the server from a browser, such as `http://localhost:3000`, or `*`."""
     ray_address: Annotated[Text | None, SERVER, Scope.BATCH] = None
