@@ -66,9 +66,9 @@ def run_batch(
         recipe = rows.recipe_sha256 if rows else None
         origin = Origin(source.sha256, settings.model, checkpoint.identity, recipe)
         ledger = Ledger(source.total, source.count)
-        with table.open_results(ledger, origin) if table else open_output(write_to, ledger, origin) as output:
-            tally = Tally(output, write_to, "row" if rows else "line")
-            lines = source.lines(ledger.is_missing)
+        opening = table.open_results(ledger, origin) if table else open_output(write_to, ledger, origin)
+        with opening as output:
+            tally, lines = Tally(output, write_to, "row" if rows else "line"), source.lines(ledger.is_missing)
             for line in lines:  # no cluster is started unless some line needs it
                 if line.refusal is None:
                     run(itertools.chain([line], lines), tally, settings, checkpoint, report)
@@ -76,6 +76,7 @@ def run_batch(
                 tally.add(failure(line, line.refusal))
             output.finish()
             if table and rows:
+                report("Writing the table")
                 tally.notes += table.write(rows, source, output)
     if source.count < source.total:
         tally.notes.append(f"Run it without --limit for the other {source.total - source.count:,}.")

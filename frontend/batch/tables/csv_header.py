@@ -79,7 +79,7 @@ def _advice(best: _Candidate, found: list[_Candidate], names: list[str]) -> str:
         return f"If the header is in line {better.line}, give --header-line {better.line}"
     if any(mark in name for name in names for mark in SEPARATORS + "|"):
         return "If they are split wrongly, give --separator"
-    return ""
+    return f"They are from line {best.line}. For another header, give --header-line" if best.line > 1 else ""
 
 
 def _candidates(sample: list[CsvRow], separator: str, wanted: set[str]) -> Iterator[_Candidate]:

@@ -35,6 +35,9 @@ class JsonTable(Table):
             raise SetupError(f"it holds no rows. {advice}")
         self.schema = pa.schema([(name, column.arrow_type) for name, column in self._columns.items()])
 
+    def has_objects_in(self, name: str) -> bool:
+        return name in self._columns and dict in self._columns[name].kinds
+
     def rows(self, columns: Collection[int]) -> Iterator[Row]:
         names = list(self._columns)
         for record in self._records:

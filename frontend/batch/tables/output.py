@@ -57,7 +57,7 @@ class TableOutput:
         scratch_folder = self._folder if self._address.is_local else None
         try:
             with self._address.explained(), tempfile.TemporaryFile(dir=scratch_folder) as scratch:
-                replies = Replies(results.finished_lines(), source.count, rows.schema, scratch)
+                replies = Replies(results.finished_lines(), source.count, rows.reply_schema, scratch)
                 added = _unique((field.name for field in replies.fields), rows.table.schema.names, folded)
                 with self._store.open(draft, "wb") as file:
                     self._write(file, rows.table, replies, added, source.count)

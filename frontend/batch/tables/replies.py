@@ -43,7 +43,7 @@ class Replies:
                 self._keep(number, own, {} if schema is None else self._fields_of(own.get("reply")))
         if -1 in self._offsets:
             raise SetupError("some of its results are gone. Run the same command again")
-        self._own = {name: column for name, column in self._own.items() if column.has_values}
+        self._own = {name: column for name, column in self._own.items() if column.kinds}
 
     @property
     def fields(self) -> list[pa.Field]:

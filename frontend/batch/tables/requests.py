@@ -56,7 +56,7 @@ class RowRequests:
         self._id = self._fields.pop("custom_id", None)
         if id_column is not None:
             self._id = table.require(id_column, "--id-column")
-        self.schema = json_schema_in(defaults)  # or else a row's own, once the rows have been read
+        self.reply_schema = _json_schema_in(defaults)  # or else the first that `read` finds in a row
         recipe = [{each.flag: each.text for each in templates.all}, sorted(defaults.items())]
         self.recipe_sha256 = hashlib.sha256(json.dumps(recipe, default=str).encode()).hexdigest()
 
@@ -84,8 +84,8 @@ class RowRequests:
         texts = {name: as_text(cells[index]) for name, index in self._placeholders.items()}
         if main is None:
             body = _own_request({name: cells[index] for name, index in self._fields.items()})
-            if self.schema is None:
-                self.schema = json_schema_in(body)
+            if self.reply_schema is None:
+                self.reply_schema = _json_schema_in(body)
         elif all(is_empty(texts[name]) for name in main.names):
             raise RequestError(f"The row has nothing in {' or '.join(map(repr, dict.fromkeys(main.names)))}.")
         elif self._templates.is_chat:
@@ -99,7 +99,7 @@ class RowRequests:
         return url, json.dumps(body, ensure_ascii=False, default=as_text).encode(errors="surrogatepass")
 
 
-def json_schema_in(request: Json) -> Json | None:
+def _json_schema_in(request: Json) -> Json | None:
     """The schema of the reply that a request asks for. It is empty if any JSON object will do."""
     match request:
         case {"response_format": {"json_schema": {"schema": dict(schema)}}}:
@@ -117,7 +117,7 @@ def _request_columns(table: Table) -> dict[str, int]:
     """Without a template, the columns that make the request."""
     found = {name: index for name in PROMPT_COLUMNS if (index := table.find(name)) is not None}
     if isinstance(table, JsonTable):  # it may be a file of requests, whose lines keep their own settings
-        own = {*REQUEST_FIELDS, "custom_id", "body"}
+        own = {*REQUEST_FIELDS, "custom_id", *(["body"] if table.has_objects_in("body") else [])}
         found |= {name: index for index, name in enumerate(table.schema.names) if name in own}
     if not found.keys() & {*PROMPT_COLUMNS, "body"}:
         raise table.lacks(

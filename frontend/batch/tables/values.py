@@ -46,20 +46,16 @@ class JsonColumn:
     """Finds an Arrow type that holds all of a column's JSON values exactly. Without one, they become text."""
 
     def __init__(self) -> None:
-        self._kinds: set[type] = set()
+        self.kinds: set[type] = set()  # of the values that are not null
         self._lowest = self._highest = 0
         self._items: JsonColumn | None = None
         self._fields: defaultdict[str, JsonColumn] = defaultdict(JsonColumn)
         self._is_irregular = False
 
-    @property
-    def has_values(self) -> bool:
-        return bool(self._kinds)
-
     def add(self, value: Any, depth: int = 0) -> None:
         if value is None or self._is_irregular:
             return
-        self._kinds.add(type(value))
+        self.kinds.add(type(value))
         if depth > MAX_DEPTH:
             self._is_irregular = True
         elif isinstance(value, int):
@@ -87,7 +83,7 @@ class JsonColumn:
         return pa.array([None if value is None else as_text(value) for value in values], pa.string())
 
     def _exact_type(self) -> pa.DataType | None:
-        kinds, lowest, highest = self._kinds, self._lowest, self._highest
+        kinds, lowest, highest = self.kinds, self._lowest, self._highest
         if self._is_irregular:
             return None
         if kinds <= {str}:

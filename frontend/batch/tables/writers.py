@@ -16,7 +16,7 @@ ROW_GROUP_BYTES = 8 << 20
 
 # Spreadsheets skip leading spaces, and some take the full-width signs too.
 FORMULA_START = re.compile(r"[\s\0]*[=+\-@＝＋－＠]")
-SIGNED_NUMBER = re.compile(r"\s*[+-][\d.,]*([eE][+-]?\d+)?%?\s*")
+SIGNED_NUMBER = re.compile(r" *[+-](\.?[0-9][0-9.,]*([eE][+-]?[0-9]+)?%?)? *")  # or a lone sign
 
 
 def write_csv(file: IO[bytes], names: list[str], batches: Iterable[pa.RecordBatch], separator: str) -> None:
@@ -31,7 +31,7 @@ def write_parquet(file: IO[bytes], schema: pa.Schema, batches: Iterable[pa.Recor
         group, size = [], 0
         for batch in batches:
             group.append(pa.record_batch(batch.columns, schema))
-            if (size := size + batch.nbytes) >= ROW_GROUP_BYTES:
+            if (size := size + batch.get_total_buffer_size()) >= ROW_GROUP_BYTES:
                 writer.write_table(pa.Table.from_batches(group))
                 group, size = [], 0
         if group:

@@ -63,6 +63,11 @@ def test_requests_keep_their_own_settings_and_other_keys_are_only_columns(json_c
     ]
 
 
+def test_rows_whose_body_is_text_are_not_taken_for_requests(json_columns_from):
+    with pytest.raises(SetupError, match=r"no column prompt or messages\. Its columns are 'title', 'body'"):
+        json_columns_from(jsonl([{"title": "a", "body": "b"}]), template=None)
+
+
 def test_csv_under_another_name_needs_its_separator(columns_from):
     with pytest.raises(SetupError, match="If it is CSV, give --separator"):
         columns_from("id,text\n1,a\n", "in.txt")

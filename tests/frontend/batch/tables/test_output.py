@@ -44,7 +44,7 @@ def test_pandas_reads_back_the_inputs_rows_in_order_with_their_replies(job, monk
 
 
 def test_no_cell_of_a_csv_can_become_a_formula(job):
-    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t=1", "\n=1", "＝1", "-1e", "- a list"]
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t=1", "\n=1", "＝1", "-e5", "- a list"]
     harmless = ["-5", "+1.5", "-1,234.5", "-1e-3", "-5%", "-", "a=b", "a;=1"]
     Path("in.jsonl").write_text(jsonl({"text": text, "=name": -1} for text in formulas + harmless))
     job("in.jsonl", "out.csv")
