@@ -36,6 +36,9 @@ class Faults:
     def release(self, salt):
         (self.folder / f"{salt.split()[1]}.release").touch()
 
+    def hold_again(self, salt):
+        (self.folder / f"{salt.split()[1]}.release").unlink()
+
 
 class Call:
     """One completion, read on a thread. An unstreamed reply counts as a single event."""

@@ -2,55 +2,17 @@
 
 import gzip
 import os
-import socket
 import subprocess
 
-import fsspec
 import psutil
 import pytest
 
-from harness.servers import COMMAND, START_SECONDS, free_port, survivors, wait_for
+from harness.servers import COMMAND, START_SECONDS, survivors, wait_for
+from tests.shipping.conftest import SECRET
 from tests.shipping.nodes import three_nodes
 from tests.support.batches import jsonl, results
 
-KEY, SECRET = "test-key", "test-secret"
 LINES, FIRST_HELD = 12, 8
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("s3"), free_port()
-    (folder / "bucket").mkdir()
-    variables = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ACCESS_KEY_ID": KEY,
-        "AWS_SECRET_ACCESS_KEY": SECRET,
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
-    command = [
-        "rclone",
-        "serve",
-        "s3",
-        folder,
-        "--addr",
-        f"127.0.0.1:{port}",
-        "--auth-key",
-        f"{KEY},{SECRET}",
-    ]
-
-    def listens():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    with subprocess.Popen([*command, "--config", ""]) as server, pytest.MonkeyPatch.context() as patch:
-        for name, value in variables.items():
-            patch.setenv(name, value)
-        try:
-            wait_for(listens)
-            yield fsspec.filesystem("s3", use_listings_cache=False)
-        finally:
-            server.kill()
 
 
 def arguments_for(store, name, model, held):
