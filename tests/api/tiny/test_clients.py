@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.servers import wait_for
 from tests.support.models import END
 
 RECORDED = [
@@ -32,6 +33,17 @@ def test_a_clients_body_is_answered(client, recorded):
         )
     elif path in GENERATING and "Paris" in json.dumps(body):  # a schema that offers three cities
         assert json.loads(structured_part(response.json))["city"] in ("Berlin", "Paris", "Rome")
+
+
+def test_each_of_guidellms_requests_is_whole_and_counted(client, caplog):
+    """When its report counts one request fewer, the fault is guidellm's: see docs/migrating.md."""
+    (body,) = [each["body"] for each in RECORDED if each["client"] == "guidellm" and each["body"]]
+    with caplog.at_level("INFO"):
+        responses = [client.request("/v1/chat/completions", body) for _ in range(3)]
+        wait_for(lambda: caplog.text.count('/completions": 200') == 3)
+    for response in responses:
+        assert response.text.endswith("data: [DONE]\n\n")
+        assert response.events[-1]["usage"]["completion_tokens"] == body["max_completion_tokens"]
 
 
 def structured_part(reply):

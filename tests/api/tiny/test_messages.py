@@ -299,6 +299,34 @@ def test_tools_can_be_added_and_removed_in_the_conversation(prompt_of):
     assert prompt_of(tools=TOOLS, messages=messages).startswith("roll\nfly\n<|im_start|>user\nA")
 
 
+def test_what_a_coding_agent_sends_works_with_default_settings(client):
+    """The fields and blocks are those of Claude Code 2.1, and the texts are ours."""
+    cached = {"cache_control": {"type": "ephemeral"}}
+    asked = {
+        "model": "claude-opus-5-6",
+        "system": [text("x-anthropic-billing-header: cc_version=2.1;"), text("Be an agent.", **cached)],
+        "messages": [
+            said("user", text("A reminder."), text("Hello")),
+            said("system", text("The folder is empty.", **cached), output_config={"effort": "medium"}),
+        ],
+        "tools": [
+            {"name": name, "input_schema": schema, "defer_loading": True, "eager_input_streaming": True}
+            | cached
+            for name, schema in SCHEMAS.items()
+        ],
+        "metadata": {"user_id": '{"device_id": "1"}'},
+        "max_tokens": 128_000,
+        "thinking": {"type": "adaptive", "display": "omitted"},
+        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+        "output_config": {"effort": "medium"},
+        "betas": ["a-feature-2027-01-01"],
+        "extra_body": BRIEF,
+    }
+    with client.anthropic().beta.messages.stream(**asked) as stream:
+        message = stream.get_final_message()
+    assert (message.model, message.stop_reason) == (NAME, "end_turn")
+
+
 def test_tokens_are_counted_past_the_context(client):
     api, asked = client.anthropic().messages, {"model": NAME, "messages": user("1" * 3 * CONTEXT)}
     assert api.count_tokens(**asked).input_tokens > 3 * CONTEXT
