@@ -36,6 +36,8 @@ class Reasoning(Struct, frozen=True, kw_only=True):
 
     start: tuple[int, ...]
     end: tuple[int, ...]
+    separator: str = ""  # the whitespace between `end` and the answer, which is part of neither
+    header: tuple[int, ...] = ()  # opens the answer, with reasoning or without, and is not part of it
     opened: bool = False  # the prompt ends inside the reasoning
     max_tokens: int | None = None
 

@@ -25,7 +25,10 @@ RoundingName = Literal["auto", "float32", "bfloat16", "int8"]
 Dedup = Literal["none", "single_turn", "all"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 KernelSet = Literal["auto", "numba", "triton"]
-ToolFormatName = Literal["auto", "hermes", "llama3", "mistral"]
+ToolFormatName = Literal[
+    "auto", "hermes", "llama3", "mistral", "mistral_args", "qwen_xml", "harmony", "gemma4", "glm45", "glm47",
+    "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v41", "phi4", "pythonic", "lfm2", "olmo3",
+]  # fmt: skip
 WatermarkAlgorithm = Literal["gumbel", "dual_key_gumbel"]
 
 # The headings of `--help` and of docs/settings.md.

@@ -37,3 +37,9 @@ class Phrases(Generic[AnyStr]):
             return None
         end, _, phrase = min(matches)
         return phrase, len(text) - end
+
+
+def shared_length(first: str, second: str) -> int:
+    """How many characters two texts begin with alike."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))

@@ -5,16 +5,18 @@ The engine and the frontend's renderer both use this scanner, so they agree on w
 
 from bisect import bisect_left
 from codecs import utf_8_decode
+from itertools import product
 from typing import Literal
 
 from msgspec import Struct
 
 from sameseed.core.messages import Finish, Reasoning, Request
-from sameseed.core.tokens.phrases import Phrases
+from sameseed.core.tokens.phrases import Phrases, shared_length
 from sameseed.core.tokens.vocabulary import Vocabulary
 
-# A reply is "opening" while it may still turn out to begin with the start marker.
-Phase = Literal["opening", "reasoning", "answer"]
+# A reply is "opening" while it may still turn out to begin with the start marker or the answer's header.
+# After the end marker it is in the "separator" or the "header", if the model has one.
+Phase = Literal["opening", "reasoning", "separator", "header", "answer"]
 
 MAX_LEADING_WHITESPACE = 16
 # A forced end marker waits for the current UTF-8 character to finish, but for at most this many tokens:
@@ -36,6 +38,8 @@ class Cursor(Struct, gc=False):
     marker_tail: str = ""  # trailing text that could still become a reasoning marker
     reasoning_from: int | None = None  # where the start marker ends
     closing_span: tuple[int, int] | None = None  # where the end marker is
+    separator_left: str = ""  # the part of the separator that is still due
+    answer_from: int = 0  # where the end marker, the separator or the header ends
     reasoning_tokens: int = 0
     forcing: int | None = None  # once the budget is spent, the index of the end marker's token to force next
     capped: bool = False  # the budget forced the reasoning to end
@@ -103,9 +107,10 @@ class _ReasoningTracker:
         self._reasoning, self._pieces = reasoning, pieces
         # A marker may be a special token, which `skip_special_tokens` leaves without text. Each such token
         # is matched as a *symbol* instead: a lone surrogate, which decoded text never contains.
-        skipped = sorted({token for token in reasoning.start + reasoning.end if not pieces[token]})
+        markers = (reasoning.start, reasoning.end, reasoning.header)
+        skipped = sorted({token for marker in markers for token in marker if not pieces[token]})
         self.symbols = {token: chr(0xD800 + index) for index, token in enumerate(skipped)}
-        self._start, self._end = self._spell(reasoning.start), self._spell(reasoning.end)
+        self._start, self._end, self._header = map(self._spell, markers)
         self._seek_end = Phrases([self._end])
 
     def start(self) -> Cursor:
@@ -115,39 +120,64 @@ class _ReasoningTracker:
 
     def read(self, cursor: Cursor, token: int, text: str) -> str:
         """Take one token's text, and return the part of it that lies outside the reasoning."""
-        if cursor.phase == "opening":
-            answer = self._read_opening(cursor, text)
-        else:
+        if cursor.phase == "reasoning":
             self._count(cursor, token)
             answer = self._read_reasoning(cursor, text)
+        elif cursor.phase == "separator":
+            answer = self._read_separator(cursor, text)
+        else:
+            answer = self._read_opening(cursor, text)
         self._check_budget(cursor)
         return without_symbols(answer)
 
     def _read_opening(self, cursor: Cursor, text: str) -> str:
-        seen = cursor.marker_tail + text
+        """The first text of the reply, or of its answer."""
+        held, seen = cursor.marker_tail, cursor.marker_tail + text
+        markers = [marker for marker in (self._start * (cursor.phase == "opening"), self._header) if marker]
         indents = range(min(len(seen) - len(seen.lstrip()), MAX_LEADING_WHITESPACE) + 1)
-        for indent in indents:
-            if seen.startswith(self._start, indent):
-                rest = seen[indent + len(self._start) :]
-                cursor.phase, cursor.marker_tail, cursor.stop_tail = "reasoning", "", ""
-                cursor.reasoning_from = cursor.length - len(without_symbols(rest))
-                return self._read_reasoning(cursor, rest)
-        if any(self._start.startswith(seen[indent:]) for indent in indents):
+        for marker, indent in product(markers, indents):
+            if seen.startswith(marker, indent):
+                return self._open(cursor, marker, seen[indent + len(marker) :])
+        if any(marker.startswith(seen[indent:]) for marker, indent in product(markers, indents)):
             cursor.marker_tail = seen
-        else:
-            cursor.phase, cursor.marker_tail = "answer", ""
+            return "" if is_half_a_marker(seen, self._reasoning) else text
+        cursor.phase, cursor.marker_tail = "answer", ""
+        if is_half_a_marker(held, self._reasoning):
+            cursor.stop_tail = ""
+            return seen  # it was kept from the stop strings until now
         return text
+
+    def _open(self, cursor: Cursor, marker: str, rest: str) -> str:
+        cursor.marker_tail = cursor.stop_tail = ""
+        end = cursor.length - len(without_symbols(rest))
+        if marker == self._header:
+            cursor.phase, cursor.answer_from = "answer", end
+            return rest
+        cursor.phase, cursor.reasoning_from = "reasoning", end
+        return self._read_reasoning(cursor, rest)
 
     def _read_reasoning(self, cursor: Cursor, text: str) -> str:
         match = self._seek_end.find(cursor.marker_tail, text)
         if match is None:
             cursor.marker_tail = self._seek_end.tail(cursor.marker_tail + text)
             return ""
-        answer = without_symbols(text[len(text) - match[1] :])
-        end = cursor.length - len(answer)
-        cursor.phase, cursor.marker_tail, cursor.forcing = "answer", "", None
+        rest = without_symbols(text[len(text) - match[1] :])
+        end = cursor.answer_from = cursor.length - len(rest)
+        cursor.marker_tail, cursor.forcing = "", None
         cursor.closing_span = (end - len(without_symbols(self._end)), end)
-        return answer
+        if self._header:
+            cursor.phase = "header"
+            return self._read_opening(cursor, rest)
+        cursor.separator_left = self._reasoning.separator
+        return self._read_separator(cursor, rest)
+
+    def _read_separator(self, cursor: Cursor, text: str) -> str:
+        """Drops as much of the separator as the model writes."""
+        written = shared_length(cursor.separator_left, text)
+        cursor.answer_from += written
+        cursor.separator_left = cursor.separator_left[written:] if written == len(text) else ""
+        cursor.phase = "separator" if cursor.separator_left else "answer"
+        return text[written:]
 
     def _count(self, cursor: Cursor, token: int) -> None:
         cursor.reasoning_tokens += 1
@@ -175,6 +205,12 @@ class _ReasoningTracker:
             return data.decode(errors="surrogatepass")
         except UnicodeDecodeError:
             return data.decode(errors="replace")
+
+
+def is_half_a_marker(marker_tail: str, reasoning: Reasoning | None) -> bool:
+    """A marker of one token is written at once, so text that looks like its start is only text."""
+    has_several_tokens = reasoning is not None and max(len(reasoning.start), len(reasoning.end)) > 1
+    return has_several_tokens and bool(marker_tail.strip())
 
 
 def without_symbols(text: str) -> str:

@@ -72,6 +72,18 @@ class Vocabulary:
             start = end
         return tokens
 
+    def split_at_special(self, text: str) -> list[str]:
+        """`text` in parts, each of which is either a special token's name or holds none."""
+        return [part for part in self._special_names.split(text) if part]
+
+    def has_special(self, text: str) -> bool:
+        return self._special_names.search(text) is not None
+
+    @cached_property
+    def _special_names(self) -> re.Pattern[str]:
+        names = {self.pieces[token].decode(errors="replace") for token in self.special} - {""}
+        return re.compile(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True))) or '(?!)'})")
+
     @cached_property
     def _ordinary_pieces(self) -> tuple[bytes, ...]:
         return tuple(b"" if token in self.special else piece for token, piece in enumerate(self.pieces))

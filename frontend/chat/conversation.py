@@ -10,6 +10,8 @@ from sameseed.core.errors import RequestError
 from sameseed.frontend.body.wire import excerpt
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+# OpenAI's system, developer, user, assistant and tool, or any other that the chat template renders.
+Role = Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_-]*$", max_length=64)]
 ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
@@ -30,7 +32,7 @@ class PastCall(Struct, frozen=True):
 
 
 class Message(Struct, frozen=True):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Role
     content: str | list[Part] | None = None
     name: str | None = None
     reasoning: str | None = None

@@ -3,7 +3,6 @@
 import inspect
 import json
 import logging
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,12 @@ from sameseed.core.checkpoint import Checkpoint
 from sameseed.core.errors import RequestError, SetupError
 from sameseed.core.settings import Settings
 from sameseed.frontend.body.wire import Json, check_inner_json, excerpt
-from sameseed.frontend.chat.conversation import Conversation, Message, PastCall, text_of
-from sameseed.frontend.chat.formats import FORMATS, HERMES, detect_format
+from sameseed.frontend.chat.conversation import Conversation, Function
+from sameseed.frontend.chat.formats import FORMATS
+from sameseed.frontend.chat.history import History, Repair, as_history, repaired
+from sameseed.frontend.chat.skeleton import Skeleton
 from sameseed.frontend.chat.time_limit import time_limit
+from sameseed.frontend.chat.traits import SAMPLE_TOOLS, Traits
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +32,6 @@ class ChatTemplate:
         named = own if isinstance(own, dict) else {"default": own}
         self.source: str | None = named.get("default")
         self._source_with_tools: str = named.get("tool_use") or self.source or ""
-        self.has_tools = "tools" in self._source_with_tools
-        self.tool_format = FORMATS.get(settings.tool_format) or detect_format(self._source_with_tools)
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*parameters, "self", "messages", "conversations"}
         self._damage: str | None = None
@@ -39,6 +39,7 @@ class ChatTemplate:
             self._check_models_own(named, checkpoint)
         elif fault := self._fault(self.source or "", must_show_messages=False):
             raise SetupError(f"chat_template, {fault}")
+        self.traits = Traits(self._apply, FORMATS.get(settings.tool_format))
 
     def reads(self, variable: str) -> bool:
         return variable in (self.source or "")
@@ -50,23 +51,52 @@ class ChatTemplate:
             raise RequestError("This model has no chat template. Send a prompt, or set chat_template.", field)
         calls = [call.function for message in conversation.messages for call in message.tool_calls or ()]
         check_inner_json([call.arguments for call in calls if isinstance(call.arguments, str)], field)
-        messages = [_plain(message, field) for message in conversation.messages]
-        tools = [_plain_tool(tool.function) for tool in conversation.tools]
-        variables = self._variables(conversation)
+        history, variables = as_history(conversation.messages, field), self._variables(conversation)
+        tools = [self._plain_tool(tool.function) for tool in conversation.tools]
         try:
-            if not self.has_tools:
-                messages, tools = self._spell_out_tools(messages, tools), []
             with time_limit():
-                text: str = self._tokenizer.apply_chat_template(
-                    messages,
-                    tools=tools or None,
-                    chat_template=self._source_with_tools if tools else self.source,
-                    tokenize=False,
-                    **variables,
-                )
+                listed = tools if tools and self.traits.lists_tools else None
+                history = repaired(history, self._repairs_for(history, listed, variables, field))
+                if tools and not listed:
+                    history = self._with_tools_in_text(history, tools, conversation.tool_choice == "auto")
+                return self._apply(history, listed, **variables)
+        except RequestError:
+            raise
         except Exception as error:  # a template is a program, and may raise anything on odd input
             raise RequestError(f"The chat template refused {field}: {str(error)[:300]}", field) from None
+
+    def _apply(self, history: History, tools: list[Json] | None, **variables: Any) -> str:
+        if not (source := self._source_with_tools if tools else self.source):
+            raise LookupError("there is no template")  # transformers would fall back on the model's own
+        text: str = self._tokenizer.apply_chat_template(
+            history, tools=tools, chat_template=source, tokenize=False, **variables
+        )
         return text
+
+    def _repairs_for(
+        self, history: History, tools: list[Json] | None, variables: Json, field: str
+    ) -> list[Repair]:
+        """The first plan under which the template shows all of the history."""
+        plans = self.traits.plans
+        is_plain = all(each["role"] in ("user", "assistant") and "tool_calls" not in each for each in history)
+        if is_plain or not self.traits.shows_messages:
+            return plans[0]
+        skeleton, lost = Skeleton(history), None
+        for plan in plans:
+            try:
+                text = self._apply(repaired(skeleton.history, plan), tools and SAMPLE_TOOLS, **variables)
+            except TimeoutError:
+                raise
+            except Exception:
+                continue
+            if (lost := skeleton.first_lost(text)) is None:
+                return plan
+        if lost is None:
+            return plans[0]  # it raised each time, and will say why for the real history
+        role = excerpt(history[lost]["role"])
+        raise RequestError(
+            f"This model's chat template would leave out {field}[{lost}], of role {role}.", field
+        )
 
     def _variables(self, conversation: Conversation) -> Json:
         continued, opened = conversation.continue_final_message, conversation.add_generation_prompt
@@ -85,24 +115,45 @@ class ChatTemplate:
             "documents": conversation.documents or None,
         }
         if effort := conversation.reasoning_effort:
-            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        return variables | conversation.chat_template_kwargs
+            variables |= self._effort_variables(effort)
+        variables |= conversation.chat_template_kwargs
+        if self.traits.switch and "enable_thinking" in variables:
+            variables.setdefault(self.traits.switch, variables["enable_thinking"])
+        return variables
 
-    def _spell_out_tools(self, messages: list[Json], tools: list[Json]) -> list[Json]:
-        """Put tools, calls and results in the text, since a template without tools would drop them."""
-        tool_format = self.tool_format or HERMES
-        for message in messages:
-            parts = [message["content"]]
-            for call in message.pop("tool_calls", []):
-                function = call["function"]
-                written = _dump({"name": function["name"], tool_format.arguments_key: function["arguments"]})
-                parts += [tool_format.start, written, tool_format.end]
-            message["content"] = "\n".join(parts)
-        messages = _results_as_user_turns(messages)
-        if tools:
-            listing = "\n".join(_dump(tool["function"]) for tool in tools)
-            messages[0]["content"] = f"These functions can be called:\n{listing}\n\n{messages[0]['content']}"
-        return messages
+    def _effort_variables(self, effort: str) -> Json:
+        efforts, switch = self.traits.efforts, {"enable_thinking": effort != "none"}
+        if effort in efforts or not efforts:
+            return switch | {"reasoning_effort": effort}
+        if effort == "none":
+            return switch  # the budget of 0 does the rest
+        message = (
+            f"This model's chat template takes a reasoning_effort of {', '.join(efforts)}, not {effort}."
+        )
+        raise RequestError(message, "reasoning_effort")
+
+    def _plain_tool(self, function: Function) -> Json:
+        described = msgspec.to_builtins(function)
+        described.pop("strict", None)  # it selects a grammar, and does not belong in the prompt
+        if self.traits.needs_tool_details:
+            described.setdefault("description", "")
+            described["parameters"] = described.get("parameters") or {"type": "object", "properties": {}}
+        return {"type": "function", "function": described}
+
+    def _with_tools_in_text(self, history: History, tools: list[Json], with_example: bool) -> History:
+        """For a template that has no place for `tools`. A grammar makes the example needless."""
+        functions, example = [tool["function"] for tool in tools], ""
+        if with_example and (tool_format := self.traits.tool_format):
+            call = tool_format.write([("function_name", {"argument": "value"})]).strip()
+            example = f"To call a function, write:\n{call}\n\n"
+        if self.traits.lists_tools_of_system_message:
+            if history[0]["role"] != "system":
+                history = [{"role": "system", "content": ""}, *history]
+            first = history[0] | {"content": example + history[0]["content"], "tools": _dump(functions)}
+        else:
+            listing = "These functions can be called:\n" + "\n".join(map(_dump, functions))
+            first = history[0] | {"content": f"{listing}\n\n{example}{history[0]['content']}"}
+        return [first, *history[1:]]
 
     def _check_models_own(self, named: dict[str, str | None], checkpoint: Checkpoint) -> None:
         """A damaged template only stops chats, since prompts do not need it."""
@@ -136,53 +187,6 @@ def _read_setting(setting: str) -> str:
         return Path(setting).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise SetupError(f"chat_template is neither a Jinja template nor a readable file: {error}") from None
-
-
-def _plain(message: Message, field: str) -> Json:
-    reasoning = message.reasoning or message.reasoning_content
-    plain = {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": text_of(message.content, field),
-        "name": message.name,
-        "reasoning": reasoning,
-        "reasoning_content": reasoning,
-        "tool_calls": [_plain_call(call) for call in message.tool_calls or []] or None,
-        "tool_call_id": message.tool_call_id,
-    }
-    return {key: value for key, value in plain.items() if value is not None}
-
-
-def _results_as_user_turns(messages: list[Json]) -> list[Json]:
-    """Merge tool results and adjacent user messages into one turn: some templates need alternating roles."""
-    turns: list[Json] = []
-    for is_users, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
-        run = list(group)
-        if is_users and any(message["role"] == "tool" for message in run):
-            said = ["The function returned: " * (each["role"] == "tool") + each["content"] for each in run]
-            run = [{"role": "user", "content": "\n\n".join(said)}]
-        turns += run
-    return turns
-
-
-def _plain_call(call: PastCall) -> Json:
-    """Templates want the arguments as an object, and OpenAI's API has them as a JSON string."""
-    arguments: Any = call.function.arguments or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = msgspec.json.decode(arguments)
-        except (msgspec.DecodeError, RecursionError):
-            arguments = call.function.arguments  # the history may hold a model's invalid JSON
-    return {
-        "id": call.id,
-        "type": "function",
-        "function": {"name": call.function.name, "arguments": arguments},
-    }
-
-
-def _plain_tool(function: msgspec.Struct) -> Json:
-    described = msgspec.to_builtins(function)
-    described.pop("strict", None)  # it selects a grammar, and does not belong in the prompt
-    return {"type": "function", "function": described}
 
 
 def _dump(value: Any) -> str:

@@ -5,11 +5,11 @@ from typing import Any
 import msgspec
 
 from sameseed.core.errors import RequestError
-from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.frontend.body.wire import Json, check_inner_json
 from sameseed.frontend.chat.call_grammar import call_grammar
 from sameseed.frontend.chat.conversation import Conversation
 from sameseed.frontend.chat.formats import ToolFormat
+from sameseed.frontend.chat.formats.lark import Lark
 from sameseed.frontend.grammar import grammar
 from sameseed.frontend.planning.query import RequestOptions, ResponseFormat, StructuredOutputs
 
@@ -32,14 +32,14 @@ def format_grammar(options: RequestOptions) -> str | None:
 
 
 def tool_grammar(
-    options: RequestOptions, conversation: Conversation, tool_format: ToolFormat, vocabulary: Vocabulary
+    options: RequestOptions, conversation: Conversation, tool_format: ToolFormat, lark: Lark
 ) -> str | None:
     """The grammar of a reply that either calls tools or fits the response format."""
     kind, value, field = _wanted(options)
     if kind not in (None, "json"):
         raise RequestError(f"With tools, {field} must be a JSON format.", field)
     format_grammar(options)  # checked alone first, so that its errors do not name `tools`
-    return call_grammar(conversation, tool_format, value, vocabulary)
+    return call_grammar(conversation, tool_format, value, lark)
 
 
 def format_schema(options: RequestOptions) -> Json | None:

@@ -20,6 +20,7 @@ _PER_REQUEST = ("n", "logprobs", "prompt_logprobs", "completion_token_ids")
 _OPTION_FIELDS = tuple(name for name in RequestOptions.__struct_fields__ if name not in _PER_REQUEST)
 # A request can override these through other fields, so they wait until its dialect has translated it.
 _APPLIED_LATE = ("response_format", "structured_outputs", "reasoning_effort", "chat_template_kwargs")
+_SWITCHES = ("enable_thinking", "thinking")  # the template variables that turn reasoning on
 
 
 class RequestDefaults:
@@ -66,9 +67,9 @@ class RequestDefaults:
     def complete_chat(self, chat: Conversation) -> Conversation:
         """Template variables are merged one by one. Either way of switching reasoning overrides both."""
         effort, variables = self._chat.reasoning_effort, dict(self._chat.chat_template_kwargs)
-        if chat.reasoning_effort or "enable_thinking" in chat.chat_template_kwargs:
+        if chat.reasoning_effort or chat.chat_template_kwargs.keys() & _SWITCHES:
             effort = chat.reasoning_effort
-            variables.pop("enable_thinking", None)
+            variables = {name: value for name, value in variables.items() if name not in _SWITCHES}
         return replace(
             chat, reasoning_effort=effort, chat_template_kwargs=variables | chat.chat_template_kwargs
         )

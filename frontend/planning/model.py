@@ -40,6 +40,7 @@ class ServedModel:
         self.tokenizer = Tokenizer(checkpoint.load_tokenizer(), checkpoint.config, self.vocabulary.size)
         self.template = ChatTemplate(self.tokenizer.pretrained, settings, checkpoint)
         self.markers = find_markers(self.template.source, self.vocabulary, settings)
+        self.separator = self.template.traits.separator_after(self.markers.end) if self.markers else ""
         self.request_defaults = RequestDefaults(settings)
         self.generation = checkpoint.generation
         self.biases = BiasCombiner(self.vocabulary, settings.logit_bias_presets, self.generation.biases)

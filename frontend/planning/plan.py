@@ -5,17 +5,20 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from sameseed.core.errors import RequestError
-from sameseed.core.messages import PackedBias, Reasoning, Request
+from sameseed.core.messages import PackedBias, Request
 from sameseed.core.seeds import choice_seeds
 from sameseed.core.settings import Settings
-from sameseed.frontend.chat.call_grammar import is_special
+from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.frontend.chat.conversation import Conversation
 from sameseed.frontend.chat.formats import HERMES, ToolFormat
+from sameseed.frontend.chat.formats.lark import Lark
+from sameseed.frontend.chat.formats.schema import Schema
 from sameseed.frontend.planning.constraint import format_grammar, tool_grammar
 from sameseed.frontend.planning.leniency import lenient_grammar
 from sameseed.frontend.planning.model import ServedModel
 from sameseed.frontend.planning.prompts import PromptEncoder
 from sameseed.frontend.planning.query import Query, RequestOptions
+from sameseed.frontend.planning.reasoning import plan_reasoning
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class RequestPlan:
     query: Query
     requests: list[Request]  # the first prompt's choices, then the second's, and so on
     tool_format: ToolFormat | None = None  # set if the reply may call tools
-    tool_names: set[str] = field(default_factory=set)
+    tool_schemas: dict[str, Schema] = field(default_factory=dict)  # by the names of the functions
     unenforced_keywords: list[str] = field(default_factory=list)  # of schemas that are not strict
 
 
@@ -40,31 +43,35 @@ def make_plan(
     _check_lengths(query)
     shared = _shared_settings(options, bias, model)
     prompts = PromptEncoder(options, model, query.prompt_field).encode_all(query.prompts, max_prompt_tokens)
-    names = {function.name for function in conversation.callable_functions()} if conversation else set()
-    tool_format = None
-    if conversation and names:
-        tool_format = _tool_format(conversation, model)
-        shared = replace(
-            shared,
-            # The call parser looks for the start marker in the text, so it must not be skipped.
-            skip_special_tokens=options.skip_special_tokens
-            and not is_special(tool_format.start, model.vocabulary),
-        )
-    grammar, unenforced = lenient_grammar(query, lambda each: _grammar(each, tool_format, model))
+    functions = conversation.callable_functions() if conversation else []
+    tool_format = _tool_format(conversation, model) if conversation and functions else None
+    if tool_format:
+        shared = _with_tool_tokens(shared, tool_format, model.vocabulary)
+    unenforced: set[str] = set()
+    grammar, relaxed = lenient_grammar(query, lambda each: _grammar(each, tool_format, model, unenforced))
     shared = replace(shared, grammar=grammar)
 
     requests: list[Request] = []
-    for prompt in prompts:
-        request = _for_prompt(shared, prompt, query, model)
+    for given, prompt in zip(query.prompts, prompts, strict=True):
+        request = _for_prompt(shared, prompt, options, model)
+        chat = given if isinstance(given, Conversation) else None
+        request = replace(request, reasoning=plan_reasoning(request, chat, options, model))
         for seed in choice_seeds(options.seed, options.n):
             requests.append(replace(request, id=f"{request_id}-{len(requests)}", seed=seed))
-    return RequestPlan(request_id, query, requests, tool_format, names, unenforced)
+    schemas = {function.name: Schema.of_arguments(function.parameters or {}) for function in functions}
+    return RequestPlan(request_id, query, requests, tool_format, schemas, sorted(unenforced.union(relaxed)))
 
 
-def _grammar(query: Query, tool_format: ToolFormat | None, model: ServedModel) -> str | None:
-    if query.conversation and tool_format:
-        return tool_grammar(query.options, query.conversation, tool_format, model.vocabulary)
-    return format_grammar(query.options)
+def _grammar(
+    query: Query, tool_format: ToolFormat | None, model: ServedModel, unenforced: set[str]
+) -> str | None:
+    """Adds to `unenforced` the keywords that the tool format has no way to enforce."""
+    if not (query.conversation and tool_format):
+        return format_grammar(query.options)
+    lark = Lark(model.vocabulary)
+    grammar = tool_grammar(query.options, query.conversation, tool_format, lark)
+    unenforced |= lark.unenforced
+    return grammar
 
 
 def _check_lengths(query: Query) -> None:
@@ -121,55 +128,33 @@ def _strings(given: str | list[str], name: str, limit: int, settings: Settings) 
 
 
 def _tool_format(conversation: Conversation, model: ServedModel) -> ToolFormat:
-    template = model.template
+    traits = model.template.traits
     if conversation.must_call:
-        return template.tool_format or HERMES  # the grammar enforces it, so any format will do
-    if template.has_tools and template.tool_format:
-        return template.tool_format
-    reason = (
-        "its format is unknown (see tool_format)" if template.has_tools else "its chat template has no tools"
-    )
+        return traits.tool_format or HERMES  # the grammar enforces it, so any format will do
+    if traits.tool_format:
+        return traits.tool_format
+    reason = "writes calls in no format that we know" if traits.lists_tools else "has no tools"
     message = (
-        f'tool_choice "auto" does not work on this model, since {reason}. Use "required" or name a function.'
+        f'tool_choice "auto" does not work on this model, since its chat template {reason}. '
+        'Use "required", name a function, or give the server a tool_format.'
     )
     raise RequestError(message, "tool_choice")
 
 
-def _for_prompt(shared: Request, prompt: tuple[int, ...], query: Query, model: ServedModel) -> Request:
-    options, room = query.options, model.context_length - len(prompt)
+def _with_tool_tokens(shared: Request, tool_format: ToolFormat, vocabulary: Vocabulary) -> Request:
+    """Calls are found in the text, so the special tokens in their markup must not be skipped."""
+    skips = shared.skip_special_tokens and not vocabulary.has_special(tool_format.markup)
+    names = () if shared.ignore_eos else tool_format.end_tokens
+    ends = {vocabulary.spell(name.encode())[0] for name in names if vocabulary.has_special(name)}
+    stops = tuple(sorted({*shared.stop_token_ids, *(ends - vocabulary.end_tokens)}))
+    return replace(shared, skip_special_tokens=skips, stop_token_ids=stops)
+
+
+def _for_prompt(
+    shared: Request, prompt: tuple[int, ...], options: RequestOptions, model: ServedModel
+) -> Request:
+    room = model.context_length - len(prompt)
     most = model.generation.max_tokens(len(prompt)) if options.max_tokens is None else options.max_tokens
     least = model.generation.min_tokens(len(prompt)) if options.min_tokens is None else options.min_tokens
     max_tokens = room if most is None else min(most, room)
-    return replace(
-        shared,
-        prompt=prompt,
-        max_tokens=max_tokens,
-        min_tokens=min(least, max_tokens),
-        reasoning=_reasoning(prompt, max_tokens, query, model),
-    )
-
-
-def _reasoning(
-    prompt: tuple[int, ...], max_tokens: int, query: Query, model: ServedModel
-) -> Reasoning | None:
-    conversation, asked = query.conversation, query.options.reasoning_max_tokens
-    effort = conversation.reasoning_effort if conversation else None
-    if model.markers is None:
-        if asked is not None:
-            raise RequestError(
-                "reasoning_max_tokens needs a model with reasoning markers.", "reasoning_max_tokens"
-            )
-        if effort not in (None, "none") and not model.template.reads("reasoning_effort"):
-            raise RequestError("reasoning_effort needs a model that reasons.", "reasoning_effort")
-        return None
-    share = model.settings.reasoning_share
-    budget: int | None
-    if effort == "none":
-        budget = 0  # some templates open the reasoning even with enable_thinking off
-    elif asked is not None:
-        budget = None if asked == -1 else asked
-    else:
-        budget = max(int(share * max_tokens), 1) if conversation and share < 1 else None
-    reasoning = model.markers.reasoning(prompt, budget)
-    # A text completion reasons only on request or if its prompt opens it. Else text could escape a grammar.
-    return reasoning if conversation or asked is not None or reasoning.opened else None
+    return replace(shared, prompt=prompt, max_tokens=max_tokens, min_tokens=min(least, max_tokens))

@@ -1,17 +1,15 @@
 """Assembles the engine's outputs into replies, as segments that any dialect can write."""
 
-import codecs
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import Finish, Logprob, Output, Request
+from sameseed.core.tokens.scanner import LENGTH
 from sameseed.core.tokens.vocabulary import Vocabulary
-from sameseed.frontend.chat.calls import CallReader, ToolCall
+from sameseed.frontend.chat.calls import CallReader, Sorted, ToolCall
 from sameseed.frontend.planning.plan import RequestPlan
-from sameseed.frontend.reply.renderer import Renderer
+from sameseed.frontend.reply.renderer import Delta, Renderer
 
 
 @dataclass
@@ -60,9 +58,9 @@ class Choice:
         )
         self._calls = None
         if plan.tool_format:
-            self._calls = CallReader(
-                plan.tool_format, plan.tool_names, request, _given_text(request, vocabulary)
-            )
+            self._calls = CallReader(plan.tool_format, plan.tool_schemas, request)
+            if request.reply:  # what the earlier response held is read, but not returned again
+                self._sort(self._renderer.given, self._renderer.finish or LENGTH)
         self._logprobs: list[Logprob] = []  # of the tokens that the renderer holds back
         self._held: list[Segment] = []  # text that may turn out to be part of a tool call
         self._segments: list[Segment] = []
@@ -123,19 +121,14 @@ class Choice:
         delta = self._renderer.push(output.tokens, last)
         waiting, released = self._logprobs + output.logprobs, len(delta.token_ids)
         self._logprobs = waiting[released:]
-        text, calls = self._calls.push(delta.text, last) if self._calls else (delta.text, [])
-        reasoning = delta.reasoning if self._shows_reasoning else ""
+        text, reasoning, calls = self._sort(delta, output.finish)
+        reasoning = reasoning if self._shows_reasoning else ""
         return Segment(text, reasoning, delta.token_ids, waiting[:released], calls, last=last)
 
-
-def _given_text(request: Request, vocabulary: Vocabulary) -> str:
-    """The text of `completion_token_ids`, without its reasoning or an incomplete last character."""
-    renderer = Renderer(replace(request, reply=(), stop=()), vocabulary, split_reasoning=True)
-    text = renderer.push(request.reply, last=True).text
-    pieces = vocabulary.visible(request.skip_special_tokens)
-    tail = b"".join(pieces[token] for token in request.reply)[-4:]
-    ends_inside_character = codecs.utf_8_decode(tail, "replace", False)[1] < len(tail)
-    return text.removesuffix("\ufffd") if ends_inside_character else text
+    def _sort(self, delta: Delta, finish: Finish | None) -> Sorted:
+        if self._calls is None:
+            return Sorted(delta.text, delta.reasoning, [])
+        return self._calls.push(delta.text, delta.reasoning, self._renderer.in_reasoning, finish)
 
 
 @dataclass(frozen=True)

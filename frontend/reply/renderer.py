@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from sameseed.core.messages import Request
-from sameseed.core.tokens.scanner import Scanner, without_symbols
+from sameseed.core.messages import Finish, Request
+from sameseed.core.tokens.scanner import Scanner, is_half_a_marker, without_symbols
 from sameseed.core.tokens.vocabulary import Vocabulary
 
 
@@ -20,7 +20,7 @@ class Delta(Struct):
 
 
 class _Held(NamedTuple):
-    token: int
+    token: int | None  # None for a token of `completion_token_ids`, which is not returned again
     start: int  # the offset of `text` in the whole reply
     text: str
     in_reasoning: bool
@@ -44,12 +44,14 @@ class Renderer:
         self._include_stop, self._split = include_stop_str_in_output, split_reasoning
         self._scanner = Scanner(request, vocabulary, render=True)
         self._cursor = self._scanner.start()
-        self._end_marker = request.reasoning.end if request.reasoning else ()
+        self._reasoning = request.reasoning
         self._held: deque[_Held] = deque()
         self.reasoning_tokens = 0  # among the ids released; the markers do not count
         for token in request.reply:
             if self._cursor.finish is None:
-                self._scanner.push(self._cursor, token)
+                self._held.append(self._read(token)._replace(token=None))
+        self.given = Delta()  # what a response that ended with `completion_token_ids` held
+        self._release_all(self.given)
         if self._cursor.finish:
             self._cursor.unfinished = b""  # the earlier response already ended with a U+FFFD for these bytes
 
@@ -57,18 +59,42 @@ class Renderer:
     def reasoning_capped(self) -> bool:
         return self._cursor.capped
 
+    @property
+    def in_reasoning(self) -> bool:
+        return self._cursor.phase == "reasoning"
+
+    @property
+    def finish(self) -> Finish | None:
+        return self._cursor.finish
+
     def push(self, tokens: Iterable[int], last: bool = False) -> Delta:
         """Take the next ids, and return what may be sent now: with `last`, all that is left."""
         cursor = self._cursor
         self._held.extend(map(self._read, tokens))
         delta = Delta()
-        settled = cursor.length if last else self._settled()
-        while self._held and (last or self._may_go(self._held[0], settled)):
-            self._release(self._held.popleft(), delta)
         if last:
+            self._release_all(delta)
+            delta.token_ids += [held.token for held in self._held if held.token is not None]
             self._write(cursor.length, cursor.unfinished.decode(errors="replace"), delta)
             cursor.unfinished = b""
+            return delta
+        settled = self._settled()
+        while self._held and self._may_go(self._held[0], settled):
+            self._release(self._held.popleft(), delta)
         return delta
+
+    def _release_all(self, delta: Delta) -> None:
+        """Half a marker stays held if the reply can be continued, since it is probably not text."""
+        cursor = self._cursor
+        has_stopped = cursor.finish is not None and cursor.finish.reason == "stop"
+        is_cut = not has_stopped and is_half_a_marker(cursor.marker_tail, self._reasoning)
+        end = cursor.length - len(without_symbols(cursor.marker_tail))
+        while self._held and not (is_cut and self._held[0].start >= end):
+            held = self._held.popleft()
+            if is_cut and held.start + len(held.text) > end:
+                self._held.appendleft(_Held(None, end, held.text[end - held.start :], held.in_reasoning))
+                held = held._replace(text=held.text[: end - held.start])
+            self._release(held, delta)
 
     def _read(self, token: int) -> _Held:
         cursor = self._cursor
@@ -97,15 +123,16 @@ class Renderer:
         return held.start + len(held.text) <= settled
 
     def _release(self, held: _Held, delta: Delta) -> None:
-        self.reasoning_tokens += held.in_reasoning and not self._is_in_end_marker(held)
-        delta.token_ids.append(held.token)
+        if held.token is not None:
+            self.reasoning_tokens += held.in_reasoning and not self._is_in_end_marker(held.token, held.start)
+            delta.token_ids.append(held.token)
         self._write(held.start, held.text, delta)
 
-    def _is_in_end_marker(self, held: _Held) -> bool:
+    def _is_in_end_marker(self, token: int, start: int) -> bool:
         closing = self._cursor.closing_span
-        if closing is None or held.start < closing[0]:
+        if self._reasoning is None or closing is None or start < closing[0]:
             return False
-        return bool(self._pieces[held.token]) or held.token in self._end_marker
+        return bool(self._pieces[token]) or token in self._reasoning.end
 
     def _write(self, start: int, text: str, delta: Delta) -> None:
         cursor = self._cursor
@@ -114,10 +141,10 @@ class Renderer:
             return text[max(0, low - start) : None if high is None else max(0, high - start)]
 
         stop = cursor.stop_span[self._include_stop] if cursor.stop_span else None
-        if not self._split or cursor.reasoning_from is None:
+        if not self._split:
             delta.text += between(0, stop)
-        elif cursor.closing_span is None:
-            delta.reasoning += between(cursor.reasoning_from)
-        else:
-            delta.reasoning += between(cursor.reasoning_from, cursor.closing_span[0])
-            delta.text += between(cursor.closing_span[1], stop)
+            return
+        if cursor.reasoning_from is not None:
+            delta.reasoning += between(cursor.reasoning_from, cursor.closing_span and cursor.closing_span[0])
+        if cursor.phase != "reasoning":
+            delta.text += between(cursor.answer_from, stop)

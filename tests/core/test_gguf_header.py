@@ -66,7 +66,7 @@ def test_sampling_defaults_end_tokens_and_named_templates(write, caplog):
     model = served(write(keys=keys))
     assert model.generation.sampling == {"temperature": 0.7, "top_k": 20}
     assert model.vocabulary.end_tokens == {0, 1, 2}  # by its name, as eot, and as eos
-    assert (model.template.source, model.template.has_tools) == (CHATML, True)
+    assert (model.template.source, model.template.traits.lists_tools) == (CHATML, True)
     assert "not applied: general.sampling.mirostat, general.sampling.penalty_last_n." in caplog.text
 
 

@@ -35,6 +35,14 @@ def naive_split(text, opened):
     return (match[1], match[2] or "") if match else ("", text)
 
 
+def half_marker(text, opened):
+    """The part of a marker with which a reply that was cut ends."""
+    if not opened and text.strip() and "<think".startswith(text.lstrip()):
+        return text
+    is_reasoning = (opened or text.lstrip().startswith("<think>")) and "</think>" not in text
+    return next(half for end in range(7, -1, -1) if text.endswith(half := "</think"[: end * is_reasoning]))
+
+
 def random_wishes(rng, vocabulary, marks):
     def words():
         return "".join(rng.choices(["a", " the", "第", "\n", "<", "</t", ">", "😀"], k=rng.randint(0, 5)))
@@ -59,11 +67,13 @@ def test_random_replies_split_as_their_text_does_streamed_and_continued(kind, vo
         tokens, finish = follow(asked, vocabulary, wishes)
         whole = Renderer(asked, vocabulary, split_reasoning=True)
         reply = whole.push(tokens, last=True)
-        expected = naive_split(vocabulary.decode(tokens, skip_special_tokens=False), marks.opened)
+        text = vocabulary.decode(tokens, skip_special_tokens=False)
+        half = half_marker(text, marks.opened) if kind == "spelled" else ""
+        expected = naive_split(text.removesuffix(half), marks.opened)
         if kind == "special" and skip:
             expected = tuple(re.sub("</?think>", "", part) for part in expected)
         assert (reply.reasoning, reply.text) == expected
-        assert render(asked, vocabulary, tokens).text == vocabulary.decode(tokens, skip)
+        assert render(asked, vocabulary, tokens).text == vocabulary.decode(tokens, skip).removesuffix(half)
         capped.add(whole.reasoning_capped)
 
         streamed = Renderer(asked, vocabulary, split_reasoning=True)

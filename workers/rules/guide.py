@@ -34,6 +34,8 @@ class Guide:
         """Take the token that moved `cursor`, which was in `phase` before it."""
         if phase == "reasoning" or (phase == "opening" and cursor.reasoning_from is not None):
             fits = self._push_reasoning(token, phase, cursor)
+        elif phase == "separator" and cursor.answer_from == cursor.length:
+            fits = True
         else:
             fits = self._push_answer(token)
         if not fits:

@@ -33,7 +33,7 @@ class Rules:
     def __init__(self, request: Request, vocabulary: Vocabulary, shared: SharedRules | None = None) -> None:
         check_ids(request.reply, vocabulary, "completion_token_ids")
         self.shared = shared = shared or SharedRules(request, vocabulary)
-        self._request = request
+        self._request, self._vocabulary = request, vocabulary
         self._scanner = Scanner(request, vocabulary, render=False)
         self._cursor = self._scanner.start()
         self._bad_words, self._word_state = shared.bad_words, b""
@@ -101,6 +101,9 @@ class Rules:
             return FREE if too_early is None else Restriction(too_early)
         if reasoning and cursor.forcing is not None:
             return Restriction(forced=reasoning.end[cursor.forcing])
+        if self._guide and cursor.separator_left:
+            # If the model could choose, the grammar would not know whether whitespace was the answer's.
+            return Restriction(forced=self._vocabulary.spell(cursor.separator_left.encode())[0])
         bans = self._guide.bans(cursor, too_early) if self._guide else too_early
         if self._bad_words:
             words = self._bad_words.bans(self._word_state) & self.shared.with_text(self._marker_due())
@@ -109,6 +112,6 @@ class Rules:
 
     def _marker_due(self) -> tuple[int, ...]:
         reasoning, phase = self._request.reasoning, self._cursor.phase
-        if reasoning is None or phase == "answer":
+        if reasoning is None or phase not in ("opening", "reasoning"):
             return ()
         return reasoning.start if phase == "opening" else reasoning.end
