@@ -6,8 +6,8 @@ GPU_PACKAGES := msgspec llguidance
 GPU_MACHINE ?= x86_64
 OLDER_TRITONS := 3.6.0 3.7.1 3.8.0
 
-.PHONY: install serve lint constraints test test-processors test-older-tritons test-triton-floor test-gpu
-.PHONY: bench bench-gpu gpu-report gpu-wheels
+.PHONY: install serve lint constraints test test-processors test-compilation test-older-tritons
+.PHONY: test-triton-floor test-gpu bench bench-gpu gpu-report gpu-wheels
 
 install: $(INSTALLED)
 
@@ -55,12 +55,15 @@ gpu-wheels:
 test-processors: install
 	$(BIN)/pytest --numprocesses 2 tests/kernels/cpu/check_processors.py
 
+test-compilation: install
+	$(BIN)/pytest -q -p no:cacheprovider tests/kernels/gpu/check_compilation.py
+
 # Each Triton that we allow has another compiler, and .venv holds only the newest.
 test-older-tritons: $(OLDER_TRITONS:%=test-triton-%)
 
 test-triton-%: install
 	test -d .triton-$*/triton || $(BIN)/pip install --quiet --no-deps --target .triton-$* triton==$*
-	PYTHONPATH=.triton-$* $(BIN)/pytest -q -p no:cacheprovider tests/kernels/gpu/test_compilation.py
+	PYTHONPATH=.triton-$* $(BIN)/pytest -q -p no:cacheprovider tests/kernels/gpu/check_compilation.py
 
 test-triton-floor: test-triton-$(firstword $(OLDER_TRITONS))
 

@@ -9,12 +9,7 @@ import pytest
 # They need a GPU or the interpreter, so they run only when named: by `make test-gpu`, or below.
 collect_ignore = ["device"]
 if not find_spec("triton"):  # it exists only for Linux
-    collect_ignore += [
-        "test_compilation.py",
-        "test_report.py",
-        "test_start.py",
-        "test_under_the_interpreter.py",
-    ]
+    collect_ignore += ["test_report.py", "test_start.py", "test_under_the_interpreter.py"]
 
 
 @pytest.fixture(scope="package", autouse=True)

@@ -1,4 +1,7 @@
-"""What can be seen of the machine code without a GPU."""
+"""What can be seen of the machine code without a GPU.
+
+Compiling takes minutes, so these are left to `make test-compilation` and `make test-older-tritons`.
+"""
 
 import re
 import sys
