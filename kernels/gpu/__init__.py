@@ -5,8 +5,11 @@ import triton
 from torch import Tensor
 
 from sameseed.kernels.gpu import attention as paged
-from sameseed.kernels.gpu import pointwise, rotary, sampler
+from sameseed.kernels.gpu import delta_rule, pointwise, rotary, sampler
 from sameseed.kernels.gpu.commit import commit
+from sameseed.kernels.gpu.experts.combine import combine
+from sameseed.kernels.gpu.experts.dispatch import dispatch
+from sameseed.kernels.gpu.experts.matmul import ExpertMatmul
 from sameseed.kernels.gpu.graphs import Graphs
 from sameseed.kernels.gpu.launch import Card
 from sameseed.kernels.gpu.matmul import Matmul
@@ -21,12 +24,18 @@ from sameseed.kernels.operands import (
     Attention,
     Batch,
     Commits,
+    DeltaRule,
     KVCache,
     Matrix,
     Norm,
+    Router,
+    Routes,
     Rows,
     Samples,
     SlotTables,
+    Stack,
+    StateCache,
+    StateMoves,
     Watermark,
 )
 from sameseed.kernels.quantized import Quantized, Weight
@@ -42,6 +51,7 @@ class TritonKernels(Kernels):
         self.arithmetic = f"gpu-{ARITHMETIC_VERSION} triton-{triton.__version__} {self.card.architecture}"
         self._matmul = Matmul(self.card)
         self._quantized_matmul = QuantizedMatmul(self.card)
+        self._expert_matmul = ExpertMatmul(self.card)
         self._graphs = Graphs()
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
@@ -61,6 +71,9 @@ class TritonKernels(Kernels):
         shape = (pages, kv_heads, PAGE_TOKENS, head_size)
         return KVCache(*(torch.empty(shape, dtype=dtype, device=self.device) for _ in range(2)))
 
+    def state_cache(self, cells: int, rule: DeltaRule) -> StateCache:
+        return delta_rule.state_cache(cells, rule, self.device)
+
     def embed(self, ids: Tensor, table: Matrix, out: Tensor, scale: float = 1.0, add: bool = False) -> None:
         (embed_codes if table.coding else pointwise.embed)(ids, table, out, scale, add)
 
@@ -69,11 +82,14 @@ class TritonKernels(Kernels):
     ) -> None:
         normalize(x, norm, out, add, sources)
 
+    def scale(self, x: Tensor, factor: float, out: Tensor, add: Tensor | None = None) -> None:
+        pointwise.scale(x, factor, out, add)
+
     def matmul(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
         (self._quantized_matmul if weight.coding else self._matmul)(x, weight, out)
 
-    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
-        pointwise.activate(x, activation, out)
+    def activate(self, x: Tensor, activation: Activation, out: Tensor, times: Tensor | None = None) -> None:
+        pointwise.activate(x, activation, out, times)
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         pointwise.soft_cap(logits, cap)
@@ -83,6 +99,24 @@ class TritonKernels(Kernels):
 
     def attend(self, qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache, out: Tensor) -> None:
         paged.attend(qkv, attention, batch, cache, out, self.card)
+
+    def delta_rule(
+        self, x: Tensor, rule: DeltaRule, moves: StateMoves, cache: StateCache, out: Tensor
+    ) -> None:
+        delta_rule.delta_rule(x, rule, moves, cache, out)
+
+    def dispatch(
+        self, x: Tensor, logits: Tensor, router: Router, tokens: Tensor, routes: Routes, out: Tensor
+    ) -> None:
+        dispatch(x, logits, router, tokens, routes, out)
+
+    def expert_matmul(self, x: Tensor, stack: Stack, routes: Routes, out: Tensor) -> None:
+        self._expert_matmul(x, stack, routes, out)
+
+    def combine(
+        self, x: Tensor, routes: Routes, out: Tensor, shared: Tensor | None = None, gate: Tensor | None = None
+    ) -> None:
+        combine(x, routes, out, shared, gate)
 
     def commit(self, commits: Commits, tables: SlotTables) -> None:
         commit(commits, tables)

@@ -13,9 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sameseed.kernels.gpu.constants import INFINITY, PAGE_TOKENS
+from sameseed.kernels.gpu.constants import INFINITY, NONE, PAGE_TOKENS
 from sameseed.kernels.gpu.launch import Card, await_inputs, kernel, power_of_two, tiles_in
 from sameseed.kernels.gpu.pointwise import capped
+from sameseed.kernels.gpu.segments import segment_of, tiles_in_segments
 from sameseed.kernels.operands import Attention, Batch, KVCache
 
 PARTS = tl.constexpr(8)
@@ -23,7 +24,6 @@ RUN_KEYS = tl.constexpr(512)
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST_SCORE = tl.constexpr(-1e30)  # finite, so that a row which has seen no key computes no inf - inf
-SEARCH_TILE = tl.constexpr(256)
 NO_WINDOW = 1 << 30
 STAGES = 5  # page numbers are fetched four key tiles ahead, and their keys and values two
 PROGRAMS_PER_PROCESSOR = 16  # enough that sequences of unequal length even out
@@ -37,7 +37,7 @@ def attend(qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache, out:
     means = qkv.new_empty(tokens, heads, PARTS.value, size)
     log_masses = qkv.new_empty(tokens, heads, PARTS.value, dtype=torch.float32)
 
-    tiles = tokens * (heads // kv_heads) // rows + sequences
+    tiles = tiles_in_segments(tokens * (heads // kv_heads), sequences, rows)
     sharers = min(tiles_in(PROGRAMS_PER_PROCESSOR * card.processors, tiles * kv_heads), PARTS.value)
     attend_parts[tiles, kv_heads, sharers](
         qkv, cache.keys, cache.values, means, log_masses,
@@ -48,7 +48,7 @@ def attend(qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache, out:
     )  # fmt: skip
     heads_tile = min(power_of_two(heads), 8)
     fold_parts[tokens, tiles_in(heads, heads_tile)](
-        means, log_masses, out, batch.positions, batch.token_starts, sequences, window,
+        means, log_masses, attention.sinks, out, batch.positions, batch.token_starts, sequences, window,
         heads, heads_tile, size, size_tile, out.stride(0), keys,
     )  # fmt: skip
 
@@ -71,19 +71,6 @@ def part_span(
         begin // ROUND * RUN + tl.minimum(tl.maximum(begin % ROUND - part * RUN, 0), RUN),
         end // ROUND * RUN + tl.minimum(tl.maximum(end % ROUND - part * RUN, 0), RUN),
     )
-
-
-@triton.jit
-def sequence_of(
-    tile: tl.tensor, token_starts: tl.tensor, sequences: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
-) -> tl.tensor:
-    """Sequence s begins at tile `token_starts[s] * GROUP // ROWS + s`, which leaves room for ragged ends."""
-    begun = 0
-    for start in range(0, sequences, SEARCH_TILE):
-        sequence = start + tl.arange(0, SEARCH_TILE)
-        first_tile = tl.load(token_starts + sequence, sequence < sequences, 0) * GROUP // ROWS + sequence
-        begun += tl.sum(((sequence < sequences) & (first_tile <= tile)).to(tl.int32))
-    return begun - 1
 
 
 @kernel(steady=("qkv", "keys", "values", "means", "log_masses"), early=True)
@@ -112,10 +99,7 @@ def attend_parts(
     """A row is one query head of one token; the `GROUP` heads that share a key head are adjacent."""
     await_inputs()
     tile, kv_head = tl.program_id(0), tl.program_id(1)
-    sequence = sequence_of(tile, token_starts, sequences, GROUP, ROWS)
-    start = tl.load(token_starts + sequence)
-    rows = (tl.load(token_starts + sequence + 1) - start) * GROUP
-    first_row = (tile - start * GROUP // ROWS - sequence) * ROWS
+    sequence, start, rows, first_row = segment_of(tile, token_starts, sequences, ROWS, GROUP)
     if first_row >= rows:
         return
     offset = tl.load(positions + start)
@@ -169,9 +153,9 @@ def attend_part(
     for index in range(begin, end):
         foreign_runs = index // RUN * (PARTS - 1) + part
         key = foreign_runs * RUN_KEYS + index * KEYS + tl.arange(0, KEYS)
-        page = tl.load(pages + key // PAGE_TOKENS, key <= last, 0)
+        page = tl.load(pages + key // PAGE_TOKENS, key <= last, NONE)
         cached = page.to(tl.int64)[:, None] * (KV_HEADS * PAGE_TOKENS * SIZE) + in_page
-        written = (key <= last)[:, None] & (lane < SIZE)  # the rest may be NaN, which a zero weight keeps
+        written = (page != NONE)[:, None] & (lane < SIZE)  # the rest may be NaN, which a zero weight keeps
 
         scores = tl.dot(queries, tl.trans(tl.load(keys + cached, written, 0)), input_precision="ieee")
         scores = scores * (scale * LOG2_E) if cap is None else capped(scores * scale, cap) * LOG2_E
@@ -190,6 +174,7 @@ def attend_part(
 def fold_parts(
     means: tl.tensor,
     log_masses: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     positions: tl.tensor,
     token_starts: tl.tensor,
@@ -214,7 +199,10 @@ def fold_parts(
 
     entry = (token * HEADS + head) * PARTS + part
     log_mass = tl.load(log_masses + entry, seen, LOWEST_SCORE)
-    weights = tl.exp2(log_mass - tl.max(log_mass, axis=1, keep_dims=True))
+    top = tl.max(log_mass, axis=1, keep_dims=True)
+    weights = tl.exp2(log_mass - top)
     mean = tl.load(means + entry * SIZE + lane, seen & (lane < SIZE), 0).to(tl.float32)
-    folded = tl.sum(weights * mean, axis=1, keep_dims=True) / tl.sum(weights, axis=1, keep_dims=True)
-    tl.store(out + token * OUT_STRIDE + head * SIZE + lane, folded, (head < HEADS) & (lane < SIZE))
+    total, mass = tl.sum(weights * mean, axis=1, keep_dims=True), tl.sum(weights, axis=1, keep_dims=True)
+    if sinks is not None:  # an overflow makes the result zero, as it should be
+        mass += tl.exp2(tl.load(sinks + head, head < HEADS, 0) * LOG2_E - top)
+    tl.store(out + token * OUT_STRIDE + head * SIZE + lane, total / mass, (head < HEADS) & (lane < SIZE))

@@ -80,6 +80,10 @@ def await_inputs() -> None:
         gdc_launch_dependents()
 
 
+def stride_of(rows: torch.Tensor | None) -> int:
+    return 0 if rows is None else rows.stride(0)
+
+
 def tiles_in(size: int, tile: int) -> int:
     return -(-size // tile)
 

@@ -120,8 +120,33 @@ def multiply(
     RAGGED_K: tl.constexpr,
 ) -> None:
     await_inputs()
-    tl.assume(inputs > 0)  # or Triton 3.6 makes the largest tile wait for each multiply
     first_row, first_output = own_corner(rows, outputs, ROWS, OUTPUTS)
+    multiply_tile(
+        x, weight, bias, out, first_row, rows, first_output, outputs, inputs, x_stride, out_stride,
+        ROWS, OUTPUTS, K_TILE, RAGGED_K,
+    )  # fmt: skip
+
+
+@triton.jit
+def multiply_tile(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    first_output: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    x_stride: tl.tensor,
+    out_stride: tl.tensor,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    K_TILE: tl.constexpr,
+    RAGGED_K: tl.constexpr,
+) -> None:
+    """Nothing is read or written from row `rows` or output `outputs` on."""
+    tl.assume(inputs > 0)  # or Triton 3.6 makes the largest tile wait for each multiply
     row = (first_row + tl.arange(0, ROWS))[:, None]
     output = (first_output + tl.arange(0, OUTPUTS))[None, :]
 

@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sameseed.kernels.gpu.constants import NONE
-from sameseed.kernels.gpu.launch import await_inputs, kernel, power_of_two
+from sameseed.kernels.gpu.launch import await_inputs, kernel, power_of_two, stride_of
 from sameseed.kernels.operands import Norm
 
 
@@ -12,7 +12,7 @@ def normalize(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None, sources: T
     width = x.shape[1]
     normalize_row[(len(out),)](
         x, add, sources, norm.weight, norm.bias, out, norm.eps,
-        width, power_of_two(width), x.stride(0), 0 if add is None else add.stride(0), out.stride(0),
+        width, power_of_two(width), x.stride(0), stride_of(add), out.stride(0),
     )  # fmt: skip
 
 

@@ -71,8 +71,8 @@ def coding_of(matrix: Matrix) -> Coding:
 def arguments(matrix: Matrix) -> tuple[Any, ...]:
     """The matrix as `unpack.weights_at` takes it. A kernel is compiled for each kind, table and span.
 
-    The codes are (words, kind, table), with the table's values plus 128 as the bytes of four words.
-    The scale and the offset are each a tuple of (values, span).
+    The codes are (words, kind, table, stored outputs), with the table's values plus 128 as the bytes of four
+    words. The scale and the offset are each a tuple of (values, span).
     """
 
     def grids(factors: tuple[Grid, ...]) -> tuple[tuple[Tensor, tl.constexpr], ...]:
@@ -81,5 +81,5 @@ def arguments(matrix: Matrix) -> tuple[Any, ...]:
     coding = coding_of(matrix)
     table = bytes(value + 128 for value in coding.table)
     quads = tuple(tl.constexpr(int.from_bytes(table[at : at + 4], "little")) for at in range(0, 16, 4))
-    codes = matrix.data.view(torch.int32), _kind(matrix.data.dtype, coding), quads
+    codes = matrix.data.view(torch.int32), _kind(matrix.data.dtype, coding), quads, matrix.data.shape[1]
     return codes, grids(coding.scale), grids(coding.offset)

@@ -36,17 +36,26 @@ class QuantizedMatmul:
         self._tiles: dict[tuple[object, ...], tuple[Tile, ...]] = {}
 
     def __call__(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
-        coding = coding_of(weight)
-        if coding.order is not None:
-            x = x.index_select(1, coding.order)
-        grids = tuple((grid.span, grid.values.dtype) for grid in coding.grids)
-        form = weight.data.dtype, coding.table, len(coding.scale), grids, weight.bias is None
-        if (use := (weight.inputs, weight.outputs, form, traits(x), traits(out))) not in self._tiles:
+        x = in_order_of(weight, x)
+        if (use := (form_of(weight), traits(x), traits(out))) not in self._tiles:
             # The first step, whatever its size, compiles and loads the tiles of all later ones.
             self._tiles[use] = tiles_for(self._card, x.dtype, weight)
             for tile in self._tiles[use]:
                 launch(x, weight, out, tile, programs=0)
         launch(x, weight, out, choose(self._tiles[use], len(x), weight.outputs, self._card))
+
+
+def in_order_of(weight: Matrix, x: Tensor) -> Tensor:
+    order = weight.coding.order if weight.coding else None
+    return x if order is None else x.index_select(1, order)
+
+
+def form_of(weight: Matrix) -> tuple[object, ...]:
+    """What of a matrix Triton compiles for."""
+    plain = weight.inputs, weight.outputs, weight.data.dtype, weight.bias is None
+    if (coding := weight.coding) is None:
+        return plain
+    return *plain, coding.table, len(coding.scale), *((grid.span, grid.values.dtype) for grid in coding.grids)
 
 
 def tiles_for(card: Card, dtype: torch.dtype, weight: Matrix) -> tuple[Tile, ...]:
@@ -111,6 +120,31 @@ def multiply_quantized(
 ) -> None:
     await_inputs()
     first_row, first_output = own_corner(rows, outputs, ROWS, OUTPUTS)
+    multiply_quantized_tile(
+        x, weight, bias, out, first_row, rows, first_output, outputs, inputs, x_stride, out_stride,
+        ROWS, OUTPUTS, K_TILE, RAGGED_K,
+    )  # fmt: skip
+
+
+@triton.jit
+def multiply_quantized_tile(
+    x: tl.tensor,
+    weight: tl.tuple,
+    bias: tl.tensor,
+    out: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    first_output: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    x_stride: tl.tensor,
+    out_stride: tl.tensor,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    K_TILE: tl.constexpr,
+    RAGGED_K: tl.constexpr,
+) -> None:
+    """Takes the arguments of `multiply_tile`. `K_TILE` must be the layout's."""
     row = (first_row + tl.arange(0, ROWS))[None, :]
     output = (first_output + tl.arange(0, OUTPUTS))[:, None]
 

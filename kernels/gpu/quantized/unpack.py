@@ -31,12 +31,15 @@ def weights_at(
     OUTPUTS: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """[OUTPUTS, K_TILE] weights, from output `first` and input `start` on. Past the edges they are junk."""
+    """[OUTPUTS, K_TILE] weights, from output `first` and input `start` on.
+
+    Past the edges they are junk. Nothing is read beyond the block in which the `outputs` end.
+    """
     KIND: tl.constexpr = codes[1]
-    stored = (outputs + BLOCK - 1) // BLOCK * BLOCK
-    pairs = pairs_at(codes, stored, first, start, OUTPUTS)
-    scale = product_at(scales, inputs, stored, first, start, OUTPUTS)
-    offset = product_at(offsets, inputs, stored, first, start, OUTPUTS) if len(offsets) > 0 else None
+    stored, end = codes[3], (outputs + BLOCK - 1) // BLOCK * BLOCK
+    pairs = pairs_at(codes, stored, first, end, start, OUTPUTS)
+    scale = product_at(scales, inputs, stored, first, end, start, OUTPUTS)
+    offset = product_at(offsets, inputs, stored, first, end, start, OUTPUTS) if len(offsets) > 0 else None
     LEAST: tl.constexpr = (codes[2][0] & 255) - 128  # a table's first value
     if KIND == STEP and tl.float32 != DTYPE:
         weights = by_halves(pairs, scale, offset, LEAST, DTYPE)
@@ -51,12 +54,17 @@ def weights_at(
 
 @triton.jit
 def pairs_at(
-    codes: tl.tuple, stored: tl.tensor, first: tl.tensor, start: tl.tensor, OUTPUTS: tl.constexpr
+    codes: tl.tuple,
+    stored: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    start: tl.tensor,
+    OUTPUTS: tl.constexpr,
 ) -> tl.tensor:
     """[OUTPUTS, PAIRS] words, each with the codes of two inputs in the low bits of its halves."""
     KIND: tl.constexpr = codes[1]
     WORDS: tl.constexpr = K_TILE // (8 if KIND <= INDEX else 4)
-    output = tl.minimum(first + tl.arange(0, OUTPUTS), stored - 1)[:, None]
+    output = tl.minimum(first + tl.arange(0, OUTPUTS), end - 1)[:, None]
     tile = codes[0] + stored.to(tl.int64) * WORDS * (start // K_TILE)
     words = tl.load(tile + (output * WORDS + tl.arange(0, WORDS)))
     if KIND == INDEX:
@@ -126,13 +134,14 @@ def product_at(
     inputs: tl.tensor,
     stored: tl.tensor,
     first: tl.tensor,
+    end: tl.tensor,
     start: tl.tensor,
     OUTPUTS: tl.constexpr,
 ) -> tl.tensor:
     """The product of one or two grids, for each pair. The compiler works it out once for each group."""
-    product = grid_at(grids[0][0], grids[0][1], inputs, stored, first, start, OUTPUTS)
+    product = grid_at(grids[0][0], grids[0][1], inputs, stored, first, end, start, OUTPUTS)
     if len(grids) > 1:
-        product *= grid_at(grids[1][0], grids[1][1], inputs, stored, first, start, OUTPUTS)
+        product *= grid_at(grids[1][0], grids[1][1], inputs, stored, first, end, start, OUTPUTS)
     return product
 
 
@@ -149,13 +158,14 @@ def grid_at(
     inputs: tl.tensor,
     stored: tl.tensor,
     first: tl.tensor,
+    end: tl.tensor,
     start: tl.tensor,
     OUTPUTS: tl.constexpr,
 ) -> tl.tensor:
     CELLS: tl.constexpr = cells_in_tile(SPAN)
     TYPE: tl.constexpr = values.dtype.element_ty
     group = tl.minimum(start + tl.arange(0, CELLS) * (K_TILE // CELLS), inputs - 1) // SPAN
-    pair = tl.minimum(first // 2 + tl.arange(0, OUTPUTS // 2), stored // 2 - 1)[:, None]
+    pair = tl.minimum(first // 2 + tl.arange(0, OUTPUTS // 2), end // 2 - 1)[:, None]
     pair += group[None, :] * (stored // 2)
     if tl.float32 == TYPE:
         both = tl.join(tl.load(values + 2 * pair), tl.load(values + 2 * pair + 1))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from harness.synthetic import QWEN3_TRIAL, batch_for
-from sameseed.kernels.gpu import TritonKernels, attention, matmul
+from sameseed.kernels.gpu import TritonKernels, attention, matmul, segments
 from sameseed.kernels.operands import PAGE_TOKENS, Attention, KVCache
 from sameseed.kernels.reference import attended
 from sameseed.workers.check.kernels import TOLERANCES, TRIALS, compare_kernels, relative_error
@@ -86,7 +86,7 @@ def test_prefill_and_decode_agree_where_the_parts_wrap_around(kernels, window):
 
 
 def test_a_sequence_is_found_among_more_than_one_search_tile_of_them(kernels):
-    count, size = attention.SEARCH_TILE.value + 2, 16
+    count, size = segments.SEARCH_TILE.value + 2, 16
     batch = batch_for(2, 1, 1, 1, kernels.device)
     spread = torch.tensor([0] + [1] * (count - 1) + [2], dtype=torch.int32, device=kernels.device)
     batch = replace(batch, token_starts=spread, page_starts=spread[:-1])

@@ -1,0 +1,1 @@
+"""A mixture of experts: `dispatch` groups the rows by expert, `matmul` multiplies, and `combine` adds up."""
