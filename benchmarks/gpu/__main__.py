@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-KERNELS = ["kernels float32", "kernels float16", "kernels bfloat16"]
+KERNELS = ["kernels float32", "kernels float16", "kernels bfloat16", "kernels full size"]
+PROMISES = ["promise", *(f"promise {kind}" for kind in ("4-bit", "experts", "hybrid", "gpt-oss", "Gemma 4"))]
 # Each stage's parts run side by side, within its share of the time. Timings get the card to themselves.
 STAGES = [
     (0.05, ["machine"]),
-    (0.40, [*KERNELS, "promise", "promise 4-bit", "stress", "released bits"]),
+    (0.40, [*KERNELS, *PROMISES, "stress", "released bits"]),
     (0.13, ["tiles"]),
     (0.10, ["peers"]),
     (0.20, ["engine"]),

@@ -7,6 +7,7 @@ import torch
 
 from benchmarks.gpu.scale import Scale
 from benchmarks.gpu.tables import print_findings, print_table
+from harness.model_kinds import Kind
 from harness.pinned import GPU_DIGESTS, gpu_digest
 from harness.synthetic import WATERMARK, FourBitWeights, random_decoder, vocabulary_of
 from sameseed.kernels.interface import Kernels
@@ -18,26 +19,39 @@ from sameseed.workers.model.weights import RandomWeights
 FEWEST_REPLY_TOKENS = 3  # with fewer, no reply would reach a new page, and so none would be preempted
 
 
-def kernels_match(kernels: Kernels, scale: Scale, dtype: torch.dtype) -> None:
-    # The reference is slow at a real model's sizes, so those are tried in the usual type alone.
-    shapes = scale.trial_shapes if dtype == torch.bfloat16 else scale.trial_shapes[:1]
-    print_findings(
-        replace(finding, subject=f"width {shape.width}: {finding.subject}")
-        for shape in shapes
-        for finding in compare_kernels(kernels, dtype, shape, batches=3)
-    )
+def kernels_match(kernels: Kernels, scale: Scale, dtype: torch.dtype, full_size: bool = False) -> None:
+    shape = scale.full_size_trial if full_size else scale.ragged_trial
+    print_findings(compare_kernels(kernels, dtype, shape, batches=3))
 
 
 def promise_holds(kernels: Kernels, scale: Scale) -> None:
-    prompt = max(scale.context * 5 // 4, FEWEST_PROMPT_TOKENS)
+    prompt = max(_prompt_at(scale), FEWEST_PROMPT_TOKENS)
     print_findings(_promise(kernels, scale, prompt, RandomWeights).all_findings())
 
 
 def promise_holds_in_four_bits(kernels: Kernels, scale: Scale) -> None:
+    _print_ways(kernels, scale, FourBitWeights)
+
+
+def promise_holds_for(kernels: Kernels, scale: Scale, kind: Kind) -> None:
+    _print_ways(kernels, replace(scale, spec=kind.toy if _is_toy(scale) else kind.full), kind.weights)
+
+
+def _print_ways(kernels: Kernels, scale: Scale, weights: type[RandomWeights]) -> None:
     """A toy's prompts are too short for most of the ways, and longer ones take the interpreter a minute."""
-    promise = _promise(kernels, scale, prompt := scale.context * 5 // 4, FourBitWeights)
-    is_toy = prompt < FEWEST_PROMPT_TOKENS
-    print_findings([promise.alone(), promise.in_a_batch()] if is_toy else promise.all_findings())
+    promise = _promise(kernels, scale, _prompt_at(scale), weights)
+    if _is_toy(scale):
+        print_findings([promise.alone(), promise.chunked(), promise.with_speculation()])
+    else:
+        print_findings(promise.all_findings())
+
+
+def _prompt_at(scale: Scale) -> int:
+    return scale.context * 5 // 4
+
+
+def _is_toy(scale: Scale) -> bool:
+    return _prompt_at(scale) < FEWEST_PROMPT_TOKENS
 
 
 def _promise(kernels: Kernels, scale: Scale, prompt: int, weights: type[RandomWeights]) -> Promise:

@@ -12,6 +12,7 @@ from benchmarks.gpu import checks, engine, peers, stress, tiles
 from benchmarks.gpu.scale import FULL, TOY, Scale
 from benchmarks.gpu.tables import print_table
 from benchmarks.gpu.timing import bandwidth
+from harness.model_kinds import KINDS
 from sameseed.kernels.gpu import TritonKernels
 
 
@@ -30,8 +31,10 @@ PARTS: dict[str, Callable[[TritonKernels, Scale], None]] = {
     "kernels float32": partial(checks.kernels_match, dtype=torch.float32),
     "kernels float16": partial(checks.kernels_match, dtype=torch.float16),
     "kernels bfloat16": partial(checks.kernels_match, dtype=torch.bfloat16),
+    "kernels full size": partial(checks.kernels_match, dtype=torch.bfloat16, full_size=True),
     "promise": checks.promise_holds,
     "promise 4-bit": checks.promise_holds_in_four_bits,
+    **{f"promise {name}": partial(checks.promise_holds_for, kind=kind) for name, kind in KINDS.items()},
     "stress": stress.replay_under_stress,
     "released bits": checks.bits_are_the_released,
     "tiles": tiles.sweep,

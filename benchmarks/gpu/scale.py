@@ -19,7 +19,8 @@ class Scale:
     spec: ModelSpec
     vocabulary: int
     settings: Settings
-    trial_shapes: tuple[TrialShape, ...]
+    ragged_trial: TrialShape
+    full_size_trial: TrialShape
     small_models: dict[str, tuple[ModelSpec, torch.dtype]]
     sequences: int  # of the decoding step that the targets are about
     context: int  # of each of them
@@ -42,7 +43,8 @@ FULL = Scale(
     spec=synthetic.QWEN3_8B,
     vocabulary=synthetic.QWEN3_TOKENS,
     settings=Settings(),
-    trial_shapes=(TrialShape.ragged(0, rows=300, context=1500), synthetic.QWEN3_TRIAL),
+    ragged_trial=TrialShape.ragged(0, rows=300, context=1500),
+    full_size_trial=synthetic.QWEN3_TRIAL,
     small_models=GPU_MODELS,
     sequences=64,
     context=1024,
@@ -58,7 +60,10 @@ TOY = Scale(
     spec=synthetic.TOY,
     vocabulary=127,
     settings=Settings(max_slots=2, kv_cache_tokens=256),  # each slot is one more graph to warm up
-    trial_shapes=(TrialShape.ragged(3, rows=4, context=20),),
+    ragged_trial=TrialShape.ragged(3, rows=4, context=20),
+    full_size_trial=TrialShape(
+        rows=2, width=32, outputs=32, heads=2, kv_heads=1, head_size=16, context=4, vocabulary=32
+    ),
     small_models={"toy": (synthetic.TOY, torch.bfloat16)},
     sequences=1,
     context=8,

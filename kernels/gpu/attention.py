@@ -56,6 +56,8 @@ def attend(qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache, out:
 def tile_for(dtype: torch.dtype, size_tile: int) -> tuple[int, int]:
     """Query rows and keys. They fix the order of the sums, so nothing of the step or the card may enter."""
     rows, key_elements = (16, 2048) if dtype == torch.float32 else (64, 4096)
+    if size_tile > 256:  # with few rows the warps divide the head, whose sums would not fit one's registers
+        rows = 16
     return rows, min(max(key_elements // size_tile, 16), 64)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from sameseed.core.errors import SetupError
 from sameseed.core.settings import Settings
-from sameseed.kernels.operands import PAGE_TOKENS, pages_for
+from sameseed.kernels.operands import CONVOLUTION_TOKENS, PAGE_TOKENS, pages_for
 from sameseed.workers import machine
 from sameseed.workers.model.decoder import Decoder
 from sameseed.workers.scheduling.sizes import Sizes, default_slots, default_step_tokens
@@ -121,11 +121,20 @@ def step_bytes(decoder: Decoder, sizes: Sizes) -> int:
     tables = 4 * sizes.slots * (2 * spec.logits + spec.logits // 32 + 2 * sizes.context)
     row = 4 * (spec.logits + spec.logits // 32)  # logits and bans
     # Attention keeps eight partial results for each token, and the sampler two more rows of scores.
-    scratch = sizes.step_tokens * 8 * spec.heads * (spec.head_size * element + 4)
+    head_sizes = {layer.head_size or spec.head_size for layer in spec.layers if not layer.delta}
+    scratch = sizes.step_tokens * 8 * spec.heads * sum(size * element + 4 for size in head_sizes)
     scratch += sizes.rows * 2 * (row + (16 << 10))
-    # A matrix whose columns are reordered takes a copy of its input.
+    # The delta rule keeps its inputs in float32: those of each token, and the last ones of each sequence.
+    for delta in {layer.delta for layer in spec.layers if layer.delta}:
+        width = 2 * delta.key_heads * delta.key_size + delta.value_heads * (delta.value_size + 2)
+        scratch += 4 * width * (sizes.step_tokens + (CONVOLUTION_TOKENS - 1) * sizes.slots)
+    # Routing keeps each token's choices, and each expert's first and last row.
+    mixtures = {layer.experts for layer in spec.layers if layer.experts}
+    scratch += sum(4 * (sizes.step_tokens * experts.chosen + 2 * experts.count) for experts in mixtures)
+    # A matrix whose columns are reordered takes a copy of its input. Experts have several rows a token.
     matrices = (decoder.head, *decoder.layer_matrices)
     reordered = [matrix.inputs for matrix in matrices if matrix.coding and matrix.coding.order is not None]
-    scratch += sizes.step_tokens * max(reordered, default=0) * element
+    copies = max((experts.chosen for experts in mixtures), default=1)
+    scratch += sizes.step_tokens * copies * max(reordered, default=0) * element
     # The graphs have a memory pool of their own, and each is also run once outside it.
     return tables + sizes.step_tokens * decoder.activation_bytes_per_token + sizes.rows * row + 2 * scratch

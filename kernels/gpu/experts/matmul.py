@@ -65,7 +65,7 @@ def launch(
 )
 def multiply_experts(
     x: tl.tensor,
-    weight: tl.tensor | tl.tuple,
+    weight: tl.tensor,  # a tuple if it is quantized
     bias: tl.tensor,
     out: tl.tensor,
     experts: tl.tensor,

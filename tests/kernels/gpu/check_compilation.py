@@ -11,45 +11,76 @@ import pytest
 import torch
 import triton
 
+from harness.model_kinds import KINDS, Mxfp4Experts, as_mxfp4
 from harness.synthetic import QWEN3_TOKENS, WATERMARK, batch_for
 from sameseed.kernels import gpu
 from sameseed.kernels.gpu.launch import Card, Kernel
 from sameseed.kernels.gpu.quantized import matmul as quantized_matmul
 from sameseed.kernels.operands import MAX_HEAD_SIZE, Attention
-from sameseed.workers.check.attention import WindowTrial
+from sameseed.workers.check.attention import SinkTrial, WindowTrial
+from sameseed.workers.check.delta_rule import DeltaRuleTrial
+from sameseed.workers.check.experts import ExpertsTrial, QuantizedExpertsTrial
 from sameseed.workers.check.layers import ActivateTrial, EmbedTrial, MatmulTrial, NormTrial
 from sameseed.workers.check.trial import TrialShape
+from sameseed.workers.model.loader import load_decoder
 from sameseed.workers.running.runner import Runner
 from sameseed.workers.scheduling.sizes import Sizes
 from tests.kernels.gpu.forms import FORMS, random_matrix
 from tests.kernels.gpu.machine_code import most_multiplies_in_flight, operands_overwritten, stack_bytes
-from tests.kernels.gpu.support import FourBitShapes, absent_card, qwen_without_weights
+from tests.kernels.gpu.support import FourBitShapes, ShapesOnly, absent_card, qwen_without_weights
 
 CARD_OF_24_GB = 99 << 10
 H100 = 227 << 10
-MATMULS = ("multiply", "multiply_quantized")
+MATMULS = ("multiply", "multiply_quantized", "multiply_experts")
 TENSOR_CORES = {80: "mma.sync.aligned.m16n8k16", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
 
-def compile_qwen(capability, shared_memory):
+SIZES = Sizes(context=16, slots=2, pages=2, step_tokens=2)
+
+
+class Mxfp4Shapes(FourBitShapes):
+    def take(self, name, *shape):
+        if ".experts." not in name or len(shape) != 2:
+            return ShapesOnly.take(self, name, *shape)
+        return as_mxfp4(super().take(name, *shape))
+
+
+def compile_models(capability, shared_memory):
+    """Qwen3-8B, dense and in 4 bits, and each other kind of model."""
     kernels = gpu.TritonKernels("meta", Card(f"sm_{capability}", 132, shared_memory))
     with absent_card(capability) as compiled:
-        sizes = Sizes(context=16, slots=2, pages=2, step_tokens=2)
         dense = qwen_without_weights(kernels, layers=2, logit_cap=30.0)
-        runner = Runner(dense, sizes, QWEN3_TOKENS, WATERMARK)
-        runner._read(tokens=2, sequences=2)
-        runner._predict_and_sample(2)
-        four_bit = qwen_without_weights(kernels, layers=2, weights=FourBitShapes())
-        Runner(four_bit, sizes, QWEN3_TOKENS, WATERMARK)._read(tokens=2, sequences=2)
+        Runner(dense, SIZES, QWEN3_TOKENS, WATERMARK)._predict_and_sample(2)
+        decoders = [dense, qwen_without_weights(kernels, layers=2, weights=FourBitShapes())]
+        for kind in KINDS.values():
+            weights = Mxfp4Shapes() if kind.weights is Mxfp4Experts else ShapesOnly()
+            decoders.append(load_decoder(replace(kind.full, tied=True), weights, kernels, SIZES.context))
+        for decoder in decoders:
+            Runner(decoder, SIZES, QWEN3_TOKENS, WATERMARK)._read(tokens=2, sequences=2)
     return list(compiled.values())
+
+
+def constant(kernel, name):
+    """The value of a constexpr argument, if the kernel has it."""
+    names = kernel.src.fn.arg_names
+    return kernel.src.constants[(names.index(name),)] if name in names else None
+
+
+def is_quantized(kernel):
+    return kernel.name == "multiply_quantized" or constant(kernel, "QUANTIZED")
+
+
+def fetches_all_ahead(kernel):
+    """Whether the last loop waits for no load."""
+    code = kernel.asm["ttgir"]
+    return "tt.load" not in code[code.rindex("scf.for") : code.rindex("scf.yield")]
 
 
 def unpacks_in_registers(kernel):
     """Whether the main loop fetches all ahead, and writes nothing to shared memory itself."""
-    loop = re.search(r"scf\.for.*scf\.yield", kernel.asm["ttgir"], re.DOTALL)[0]
     ptx = kernel.asm["ptx"]
     multiplying = ptx[ptx.index("cp.async.wait_group") : max(map(ptx.rfind, TENSOR_CORES.values()))]
-    return "tt.load" not in loop and not re.search(r"st\.shared|stmatrix", multiplying)
+    return fetches_all_ahead(kernel) and not re.search(r"st\.shared|stmatrix", multiplying)
 
 
 def assert_multiplies_overlap_safely(kernel):
@@ -69,30 +100,40 @@ if not triton.__version__.startswith("3.6."):  # which is refused on Blackwell
 
 
 @pytest.mark.parametrize(("capability", "shared_memory"), CARDS)
-def test_every_kernel_compiles_at_the_shapes_of_qwen3_8b(capability, shared_memory):
-    compiled = compile_qwen(capability, shared_memory)
+def test_every_kernel_compiles_at_the_shapes_of_real_models(capability, shared_memory):
+    compiled = compile_models(capability, shared_memory)
     assert {kernel.name for kernel in compiled} == declared_kernels()
     for kernel in compiled:
         assert kernel.metadata.shared <= shared_memory, kernel.name
         assert not kernel.metadata.enable_fp_fusion, kernel.name
         if kernel.name == "draw_tile":
             assert "lg2.approx" not in kernel.asm["ptx"], "its error near 1 would spoil the noise's tail"
-        if kernel.name in (*MATMULS, "attend_parts") and capability == 90:
-            assert_multiplies_overlap_safely(kernel)
-        if kernel.name == "multiply_quantized" and capability < 100:
-            assert unpacks_in_registers(kernel)
+        if kernel.name == "recur_slice":
+            assert fetches_all_ahead(kernel)
+            assert stack_bytes(kernel) == 0
+        if is_quantized(kernel) and capability < 100:
+            assert unpacks_in_registers(kernel), kernel.name
         if kernel.name in (*MATMULS, "attend_parts"):
-            # Blackwell sums outside the registers, and spills a few as it stores the largest tile.
-            assert stack_bytes(kernel) <= (256 if capability == 100 else 0), kernel.name
-            assert "cp.async.cg" in kernel.asm["ptx"], (
-                f"{kernel.name} does not fetch ahead, 16 bytes at a time"
-            )
-            # One instruction for every tile, or the batch would choose the arithmetic.
-            used = {name for name in TENSOR_CORES.values() if name in kernel.asm["ptx"]}
-            assert used == {TENSOR_CORES[capability]}, kernel.name
+            assert_suits_the_tensor_cores(kernel, capability)
     # Ampere's tensor cores take each thread's inputs in runs, whose length sets the order of the sum.
-    quantized = "".join(kernel.asm["ttgir"] for kernel in compiled if kernel.name == "multiply_quantized")
-    assert len(set(re.findall(r"kWidth = \d+", quantized))) <= 1
+    for name in MATMULS:
+        tiles = "".join(
+            kernel.asm["ttgir"] for kernel in compiled if kernel.name == name and is_quantized(kernel)
+        )
+        assert len(set(re.findall(r"kWidth = \d+", tiles))) <= 1, name
+
+
+def assert_suits_the_tensor_cores(kernel, capability):
+    head_size, ptx = constant(kernel, "SIZE") or 0, kernel.asm["ptx"]
+    # Blackwell sums outside the registers, and spills a few as it stores the largest tile.
+    assert stack_bytes(kernel) <= (256 if capability == 100 or head_size >= 256 else 0), kernel.name
+    assert "cp.async.cg" in ptx, f"{kernel.name} does not fetch ahead, 16 bytes at a time"
+    # One instruction for every tile, or the batch would choose the arithmetic. The largest heads have a
+    # single tile, of too few rows for the newer instructions.
+    generation = 80 if head_size == MAX_HEAD_SIZE else capability
+    assert {name for name in TENSOR_CORES.values() if name in ptx} == {TENSOR_CORES[generation]}, kernel.name
+    if generation == 90:
+        assert_multiplies_overlap_safely(kernel)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -121,13 +162,15 @@ def test_the_largest_heads_fit_a_small_card(capability, dtype):
     with absent_card(capability) as compiled:
         kernels.attend(qkv, attention, batch_for(1, 1, 1, 1, kernels.device), cache, out)
     assert 0 < max(kernel.metadata.shared for kernel in compiled.values()) <= CARD_OF_24_GB
+    assert max(map(stack_bytes, compiled.values())) <= 256
     assert not any("tf32" in kernel.asm["ptx"] for kernel in compiled.values())
 
 
-def test_what_qwen_does_not_use_compiles_too():
-    """Biases, layer norms, ragged sizes, GELU, a window and a cap: the interpreter forgives much."""
+def test_what_those_models_do_not_use_compiles_too():
+    """Layer norms, ragged sizes, float32, query scales and a cap: the interpreter forgives much."""
     kernels = gpu.TritonKernels("cpu", Card("sm_80", 108, CARD_OF_24_GB))
     trials = [EmbedTrial, NormTrial, MatmulTrial, ActivateTrial, WindowTrial]
+    trials += [SinkTrial, DeltaRuleTrial, ExpertsTrial, QuantizedExpertsTrial]
     shape = replace(TrialShape.ragged(0), head_size=10)
     with absent_card(80) as compiled:
         for trial in trials:
@@ -135,4 +178,5 @@ def test_what_qwen_does_not_use_compiles_too():
         table, out = kernels.pack(random_matrix("table", 21, 300, reordered=True)), torch.empty(1, 300)
         kernels.embed(torch.zeros(1, dtype=torch.int32), table, out, add=True)
         kernels.matmul(out, table, torch.empty(1, 21))
-    assert len(compiled) == 2 + 3 + 4 + 2 + 3 + 2
+    names = {kernel.name for kernel in compiled.values()}
+    assert names >= {*MATMULS, "embed_quantized", "normalize_row", "attend_parts", "recur_slice"}

@@ -15,7 +15,7 @@ class ShapesOnly:
     dtype = torch.bfloat16
 
     def take(self, name, *shape):
-        return torch.empty(shape, device="meta")
+        return torch.ones(1) if name.endswith("layer_scalar") else torch.empty(shape, device="meta")
 
     def holds(self, name):
         return False

@@ -9,6 +9,7 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness.checkpoints import tiny_checkpoint
+from harness.model_kinds import KINDS
 from harness.synthetic import QWEN3_TOKENS, TOY, WATERMARK, FourBitWeights, random_decoder, vocabulary_of
 from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.errors import SetupError
@@ -20,17 +21,25 @@ from sameseed.kernels.gpu.launch import Card
 from sameseed.kernels.gpu.quantized import matmul as quantized
 from sameseed.workers.engine import Engine
 from sameseed.workers.kernel_choice import choose_kernels
+from sameseed.workers.model.loader import load_decoder
 from sameseed.workers.model.weights import RandomWeights
+from sameseed.workers.running.runner import Runner
 from sameseed.workers.running.sizing import buckets, step_bytes
 from sameseed.workers.scheduling.sizes import Sizes
 from sameseed.workers.startup import load_model
-from tests.kernels.gpu.support import FourBitShapes, absent_card, qwen_without_weights
+from tests.kernels.gpu.support import FourBitShapes, ShapesOnly, absent_card, qwen_without_weights
+
+WINDOWED = replace(TOY, layers=(*TOY.layers, replace(TOY.layers[0], window=16)), logit_cap=30.0)
+MODELS = {
+    "dense": (WINDOWED, RandomWeights, dense),
+    "4-bit": (WINDOWED, FourBitWeights, quantized),
+    "hybrid": (KINDS["hybrid"].toy, RandomWeights, dense),
+    "Gemma 4": (KINDS["Gemma 4"].toy, FourBitWeights, quantized),
+}
 
 
-@pytest.mark.parametrize(
-    ("weights", "matmul"), [(RandomWeights, dense), (FourBitWeights, quantized)], ids=["dense", "4-bit"]
-)
-def test_no_step_after_the_warm_up_asks_for_a_new_kernel(monkeypatch, weights, matmul):
+@pytest.mark.parametrize(("spec", "weights", "matmul"), MODELS.values(), ids=MODELS)
+def test_no_step_after_the_warm_up_asks_for_a_new_kernel(monkeypatch, spec, weights, matmul):
     asked, tiles, choose = [], set(), matmul.choose
 
     def note_and_skip_compilation(key, fn, **_):
@@ -43,10 +52,8 @@ def test_no_step_after_the_warm_up_asks_for_a_new_kernel(monkeypatch, weights, m
 
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", note_and_skip_compilation)
     monkeypatch.setattr(matmul, "choose", note_tile)
-    layers = (*TOY.layers, replace(TOY.layers[0], window=16))
-    spec = replace(TOY, layers=layers, mlp_width=100, logit_cap=30.0)
     kernels = TritonKernels("cpu", Card("sm_90", 4, 227 << 10))
-    decoder = random_decoder(kernels, spec, 400, torch.bfloat16, weights)
+    decoder = random_decoder(kernels, replace(spec, mlp_width=100), 400, torch.bfloat16, weights)
     sizes = Sizes(context=400, slots=33, pages=200, step_tokens=390, speculate=3, graphs=buckets(48))
     engine, pick = Engine(decoder, vocabulary_of(127), sizes, WATERMARK), random.Random(0)
 
@@ -71,12 +78,18 @@ def test_no_step_after_the_warm_up_asks_for_a_new_kernel(monkeypatch, weights, m
 
 
 class Allocations(TorchDispatchMode):
-    total = 0
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    @property
+    def total(self):
+        return sum(self.sizes)
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         result = operation(*arguments, **(options or {}))
         if isinstance(result, torch.Tensor) and result.is_meta and not operation.is_view:
-            self.total += result.nbytes
+            self.sizes.append(result.nbytes)
         return result
 
 
@@ -91,6 +104,22 @@ def test_the_room_left_beside_the_pages_is_what_steps_take(monkeypatch):
             runner._read(sizes.step_tokens, sizes.slots)
             runner._predict_and_sample(sizes.rows)
     assert allocations.total <= step_bytes(decoder, sizes) <= 1.1 * allocations.total
+
+
+@pytest.mark.parametrize(("kind", "reordered"), [("hybrid", False), ("Gemma 4", False), ("experts", True)])
+def test_room_is_left_for_what_each_token_takes_in_other_kinds_of_layer(monkeypatch, kind, reordered):
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: True)
+    kernels = TritonKernels("meta", Card("sm_90", 132, 227 << 10))
+    weights = FourBitShapes(reordered=True) if reordered else ShapesOnly()
+    decoder = load_decoder(replace(KINDS[kind].toy, tied=True), weights, kernels, context=16)
+    sizes = Sizes(context=16, slots=1, pages=0, step_tokens=1 << 17)  # so that only the tokens count
+    with absent_card(89):
+        runner = Runner(decoder, sizes, 127, None)
+        with Allocations() as allocations:
+            runner._read(sizes.step_tokens, sizes.slots)
+    # A later layer gets the blocks that an earlier one has freed.
+    taken = sizes.step_tokens * decoder.activation_bytes_per_token + 2 * sum(set(allocations.sizes))
+    assert taken <= step_bytes(decoder, sizes) <= 1.1 * taken
 
 
 def test_room_is_left_for_the_reordered_copy_of_an_input(monkeypatch):

@@ -4,9 +4,14 @@ import pytest
 import torch
 
 from harness.checkpoints import tiny_checkpoint
+from harness.model_kinds import KINDS
 from harness.synthetic import QWEN3_8B, QWEN3_TOKENS, TOY, WATERMARK, random_decoder, vocabulary_of
 from sameseed import LLM
+from sameseed.kernels.cpu import NumbaKernels
 from sameseed.workers.check.promise import Promise, mixed_requests
+from sameseed.workers.engine import Engine
+from sameseed.workers.model.loader import load_decoder
+from sameseed.workers.scheduling.sizes import Sizes
 from tests.kernels.gpu.device.conftest import ON_GPU
 from tests.kernels.gpu.support import failures
 
@@ -59,6 +64,21 @@ def test_a_float32_model_gives_the_tokens_of_the_cpu_kernels(twins, name):
             assert (logprob.value, logprob.rank) == (pytest.approx(other.value, abs=1e-4), other.rank)
             assert dict(logprob.top) == pytest.approx(dict(other.top), abs=1e-4)
     assert twins[0].system_fingerprint != twins[1].system_fingerprint
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_each_kind_of_model_gives_the_logprobs_of_the_cpu_kernels(kernels, kind):
+    prompt, reply = (100, 20) if ON_GPU else (5, 2)
+    vocabulary, sizes = vocabulary_of(127), Sizes(context=prompt + reply, slots=1, pages=9, step_tokens=64)
+    greedy = mixed_requests(vocabulary, prompt, reply, marked=False)[:1]
+    decoders = (
+        load_decoder(kind.toy, kind.weights(torch.float32), each, sizes.context)
+        for each in (kernels, NumbaKernels(1))
+    )
+    [ours], [expected] = (Engine(decoder, vocabulary, sizes, None).complete(greedy) for decoder in decoders)
+    assert (ours.tokens, len(ours.logprobs)) == (expected.tokens, reply)
+    for logprob, other in zip(ours.logprobs, expected.logprobs, strict=True):
+        assert dict(logprob.top) == pytest.approx(dict(other.top), abs=1e-4)
 
 
 def test_one_request_has_one_answer(kernels):

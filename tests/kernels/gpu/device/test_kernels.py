@@ -5,14 +5,27 @@ import torch
 
 from harness.synthetic import QWEN3_TRIAL, batch_for
 from sameseed.kernels.gpu import TritonKernels, attention, matmul, segments
-from sameseed.kernels.operands import PAGE_TOKENS, Attention, KVCache
+from sameseed.kernels.operands import MAX_HEAD_SIZE, NONE, PAGE_TOKENS, Attention, KVCache
 from sameseed.kernels.reference import attended
+from sameseed.workers.check.attention import AttentionTrial, SinkTrial
+from sameseed.workers.check.delta_rule import DeltaRuleTrial
+from sameseed.workers.check.experts import ExpertsTrial, QuantizedExpertsTrial
 from sameseed.workers.check.kernels import TOLERANCES, TRIALS, compare_kernels, relative_error
 from sameseed.workers.check.trial import TrialShape
 from tests.kernels.gpu.device.conftest import ON_GPU
 from tests.kernels.gpu.support import failures
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+# The interpreter takes seconds for each of these. So here each gets one type and a smaller shape, and the
+# toy report tries the other types.
+SLOW_TRIALS = {
+    SinkTrial: "float32",
+    DeltaRuleTrial: "float16",
+    ExpertsTrial: "float32",
+    QuantizedExpertsTrial: "bfloat16",
+}
+SMALL = TrialShape(rows=3, width=20, outputs=19, heads=2, kv_heads=1, head_size=10, context=5, vocabulary=0)
 
 
 def cases():
@@ -25,7 +38,10 @@ def cases():
             shapes = [TrialShape.ragged(index + 3, rows=14, context=48)]
         for seed, shape in enumerate(shapes, start=3 * index):
             for trial in TRIALS:
-                yield pytest.param(trial, dtype, shape, seed, id=f"{trial.name}-{name}-{shape.width}")
+                if ON_GPU or trial not in SLOW_TRIALS:
+                    yield pytest.param(trial, dtype, shape, seed, id=f"{trial.name}-{name}-{shape.width}")
+                elif SLOW_TRIALS[trial] == name:
+                    yield pytest.param(trial, dtype, SMALL, seed, id=f"{trial.name}-{name}")
 
 
 @pytest.mark.parametrize(("trial", "dtype", "shape", "seed"), list(cases()))
@@ -85,6 +101,23 @@ def test_prefill_and_decode_agree_where_the_parts_wrap_around(kernels, window):
     assert relative_error(prefill, expected.flatten(1).cpu()) < TOLERANCES[dtype]
 
 
+def test_a_page_before_the_window_is_not_read_even_if_its_tile_is(kernels):
+    """Page NONE would be the one before the first, which holds NaN here."""
+    dtype, size, context = torch.float16, 16, PAGE_TOKENS + 5
+    batch, layer = batch_for(1, context, 2, 1, kernels.device), Attention(1, 1, size, scale=0.5, window=3)
+    pool, qkv = normal(kernels, dtype, 2, 3, 1, PAGE_TOKENS, size), normal(kernels, dtype, 2, size)
+    pool[:, 0] = torch.nan
+    expected = attend(kernels, qkv, layer, batch, KVCache(*pool[:, 1:]))
+    batch.pages[0] = NONE
+    assert attend(kernels, qkv, layer, batch, KVCache(*pool[:, 1:])).equal(expected)
+
+
+def test_the_largest_heads_match_the_reference_and_ignore_the_batch(kernels):
+    shape = replace(QWEN3_TRIAL, heads=16, kv_heads=2, context=1500) if ON_GPU else replace(SMALL, context=18)
+    shape, trials = replace(shape, head_size=MAX_HEAD_SIZE), [SinkTrial if ON_GPU else AttentionTrial]
+    assert failures(compare_kernels(kernels, torch.bfloat16, shape, batches=1, trials=trials)) == []
+
+
 def test_a_sequence_is_found_among_more_than_one_search_tile_of_them(kernels):
     count, size = segments.SEARCH_TILE.value + 2, 16
     batch = batch_for(2, 1, 1, 1, kernels.device)
@@ -107,6 +140,12 @@ def test_pages_past_two_to_the_31_elements_are_reached(kernels):
     kernels.rotate_and_store(qkv, layer, batch, cache)
     assert cache.keys[far, 0, 0].equal(qkv[0, size : 2 * size])
     assert attend(kernels, qkv, layer, batch, cache).equal(qkv[:, 2 * size :].cpu())
+
+
+def test_clamping_keeps_a_nan(kernels):
+    gate, times = torch.tensor([[[torch.nan, 1]], [[1, torch.nan]]], device=kernels.device)
+    kernels.activate(gate, "clamped_swiglu", times, times)
+    assert times.isnan().all()
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
