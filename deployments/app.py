@@ -12,6 +12,7 @@ from sameseed.deployments.bias_cache.bias_cache import BiasCache
 from sameseed.deployments.calls import slots_of
 from sameseed.deployments.client.router import CallerChoosesRouter
 from sameseed.deployments.engine.engine_replica import EngineReplica
+from sameseed.deployments.engine.followers import shard_resources
 from sameseed.deployments.ingress import Ingress
 from sameseed.deployments.preflight import check_model, check_serve_args
 
@@ -55,7 +56,7 @@ def resolve(settings: Settings, checkpoint: Checkpoint) -> Settings:
     gpus = int(ray.cluster_resources().get("GPU", 0)) if ray.is_initialized() else 0
     on_gpus = gpus > 0 and settings.kernels != "numba"
     device = settings.device if settings.device != "auto" else "cuda" if on_gpus else "cpu"
-    replicas = settings.replicas or (max(gpus, 1) if device == "cuda" else 1)
+    replicas = settings.replicas or (max(gpus // settings.tensor_parallel_size, 1) if device == "cuda" else 1)
     return replace(
         settings,
         revision=checkpoint.revision,
@@ -68,12 +69,13 @@ def engines(settings: Settings, *, behind_ingress: bool = False) -> serve.Applic
     """The engine deployment, for resolved settings."""
     deployment = serve.deployment(
         EngineReplica,
-        ray_actor_options={"num_cpus": 0, "num_gpus": 1} if settings.device == "cuda" else {"num_cpus": 1},
+        ray_actor_options=shard_resources(settings),
         request_router_config={"request_router_class": CallerChoosesRouter},
         graceful_shutdown_timeout_s=settings.drain_timeout,
         max_surge_percent=settings.max_surge_percent if behind_ingress else 0,
         # A frozen engine is replaced soon after its streams have left it.
         health_check_timeout_s=max(3, settings.stall_timeout / 3),
+        **_placement(settings),
         **_engine_scale(settings),
         **_common_options(),
     )
@@ -92,6 +94,14 @@ def _common_options() -> dict[str, Any]:
         "max_constructor_retry_count": 3,
         "health_check_period_s": 1,  # Serve replaces a replica when three checks in a row time out
     }
+
+
+def _placement(settings: Settings) -> dict[str, Any]:
+    """A replica's shards are on one machine, and all get their devices or none does."""
+    if settings.tensor_parallel_size == 1:
+        return {}
+    bundles = [{"GPU" if settings.device == "cuda" else "CPU": 1}] * settings.tensor_parallel_size
+    return {"placement_group_bundles": bundles, "placement_group_strategy": "STRICT_PACK"}
 
 
 def _engine_scale(settings: Settings) -> dict[str, Any]:

@@ -47,7 +47,16 @@ def check_model(settings: Settings, *, weights: bool) -> Checkpoint:
     if checkpoint.is_quantized() and settings.quantize:
         raise SetupError(ALREADY_QUANTIZED)
     checkpoint.context_length(settings.max_model_len)
+    if settings.tensor_parallel_size > 1:
+        _check_shards(settings, checkpoint)
     if weights:
         read_keys(settings)  # replicas on this machine will read the same file
         open_checkpoint(settings.model, checkpoint.revision, weights=True)
     return checkpoint
+
+
+def _check_shards(settings: Settings, checkpoint: Checkpoint) -> None:
+    from sameseed.workers.model.configs import spec_of  # late, since it brings torch into the driver
+    from sameseed.workers.model.shard import check_divides
+
+    check_divides(spec_of(checkpoint), settings.tensor_parallel_size)

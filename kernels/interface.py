@@ -56,6 +56,10 @@ class Kernels(ABC):
         """Return a cheaper way to repeat `calls` on the same tensors. Capturing may itself run it."""
         return calls
 
+    def in_order(self, call: Callable[[], object]) -> None:
+        """Make a call of torch between the kernels before and after it, in every replay too."""
+        call()
+
     @abstractmethod
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         """Lay out an [outputs, inputs] weight on the device. A quantized one stays quantized."""

@@ -79,6 +79,8 @@ class Attention:
     value_norm: Norm | None = None
     query_scales: Tensor | None = None  # float32 [positions], applied after the rotation
     sinks: Tensor | None = None  # float32 [heads]: one more score, not scaled, for a value of zero
+    # The heads and KV heads of all shards together. Where a tile's shape orders a sum, it follows these.
+    unsharded: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Continuous batching: requests in, token ids out."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from itertools import groupby
+from typing import TypeVar
 
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import MAX_TOP_LOGPROBS, EngineStats, Output, Request
@@ -13,6 +15,9 @@ from sameseed.workers.running.runner import Runner
 from sameseed.workers.scheduling.scheduler import Scheduler
 from sameseed.workers.scheduling.sequence import Sequence
 from sameseed.workers.scheduling.sizes import Sizes
+from sameseed.workers.steps import ForwardPlan, SamplerPlan
+
+Plan = TypeVar("Plan", ForwardPlan, SamplerPlan)
 
 
 class Engine:
@@ -30,6 +35,7 @@ class Engine:
         self.fingerprint = fingerprint
         self.scheduler = Scheduler(sizes, decoder.cache_bytes.keys())
         self.runner = Runner(decoder, sizes, vocabulary.size, watermark)
+        self.announce: Callable[[ForwardPlan | SamplerPlan], None] = lambda _: None  # to the other shards
         self._in_step = False
 
     @property
@@ -67,12 +73,12 @@ class Engine:
             raise RuntimeError("an earlier step failed half-way, so this engine cannot be trusted")
         self._in_step = True
         scheduler, runner = self.scheduler, self.runner
-        runner.forward(scheduler.plan_forward())
+        runner.forward(self._announced(scheduler.plan_forward()))
         if self.sizes.overlap:
             outputs = scheduler.commit(runner.results())
-            runner.sample(scheduler.plan_sampler())
+            runner.sample(self._announced(scheduler.plan_sampler()))
         else:
-            runner.sample(scheduler.plan_sampler())
+            runner.sample(self._announced(scheduler.plan_sampler()))
             outputs = scheduler.commit(runner.results())
         self._in_step = False
         return outputs
@@ -99,6 +105,10 @@ class Engine:
             bias_rows_used=slots.bias_rows.used,
             **asdict(self.scheduler.totals),
         )
+
+    def _announced(self, plan: Plan) -> Plan:
+        self.announce(plan)
+        return plan
 
     def _check_bounds(self, request: Request) -> None:
         """Kernels do not check their indexes, so this does not rely on the caller having done so."""

@@ -12,15 +12,12 @@ from sameseed.workers.model.decoder import Decoder
 
 def choose_kernels(settings: Settings, integer_coded: bool = False) -> Kernels:
     """`integer_coded` is whether any of the model's matrices is quantized to integers."""
-    gpu_wanted = settings.device != "cpu" and settings.kernels != "numba"
-    device = "cuda" if gpu_wanted and torch.cuda.is_available() else "cpu"
-    if settings.device == "cuda" and device != "cuda":
-        cause = "the numba kernels run on the CPU" if settings.kernels == "numba" else "torch finds no GPU"
-        raise SetupError(f"device is cuda, but {cause}")
+    device = choose_device(settings)
     if device == "cpu" and settings.kernels != "triton":
         from sameseed.kernels.cpu import NumbaKernels
 
-        return NumbaKernels(settings.threads or machine.cores(), _rounding(settings, integer_coded))
+        threads = max(1, (settings.threads or machine.cores()) // settings.tensor_parallel_size)
+        return NumbaKernels(threads, _rounding(settings, integer_coded))
     if settings.threads is not None:
         raise SetupError("threads is a setting of the numba kernels, and the triton kernels are in use")
     if settings.activations not in ("auto", settings.dtype):
@@ -29,6 +26,15 @@ def choose_kernels(settings: Settings, integer_coded: bool = False) -> Kernels:
             " dtype names: leave activations as auto"
         )
     return _triton_kernels(device)
+
+
+def choose_device(settings: Settings) -> str:
+    gpu_wanted = settings.device != "cpu" and settings.kernels != "numba"
+    device = "cuda" if gpu_wanted and torch.cuda.is_available() else "cpu"
+    if settings.device == "cuda" and device != "cuda":
+        cause = "the numba kernels run on the CPU" if settings.kernels == "numba" else "torch finds no GPU"
+        raise SetupError(f"device is cuda, but {cause}")
+    return device
 
 
 def _rounding(settings: Settings, integer_coded: bool) -> Rounding:

@@ -22,6 +22,7 @@ from sameseed.workers.model.decoder import Decoder
 from sameseed.workers.model.formats import open_weights
 from sameseed.workers.model.loader import load_decoder
 from sameseed.workers.model.quantizing import BITS, QuantizingWeights
+from sameseed.workers.model.shard import Shard
 from sameseed.workers.model.spec import by_field_number
 from sameseed.workers.running.sizing import choose_sizes
 
@@ -44,7 +45,10 @@ def _torch_defaults() -> Iterator[None]:
 
 @_torch_defaults()
 def load_engine(
-    settings: Settings, checkpoint: Checkpoint, progress: Callable[[str], None] = lambda _: None
+    settings: Settings,
+    checkpoint: Checkpoint,
+    progress: Callable[[str], None] = lambda _: None,
+    shard: Shard | None = None,
 ) -> Engine:
     context = checkpoint.context_length(settings.max_model_len)
     if settings.kv_cache_tokens is not None and settings.kv_cache_tokens < context:
@@ -55,14 +59,14 @@ def load_engine(
 
     progress("loading the weights")
     vocabulary = Vocabulary.of(checkpoint)
-    decoder = load_model(settings, checkpoint, context)
+    decoder = load_model(settings, checkpoint, context, shard=shard)
     if vocabulary.size > decoder.spec.logits:
         raise SetupError(f"the tokenizer has {vocabulary.size} tokens, and the model {decoder.spec.logits}")
 
     system_fingerprint = fingerprint_of(settings, checkpoint, decoder)
     check_expected(settings, system_fingerprint)
 
-    if advice := faster_arithmetic(settings, decoder):
+    if decoder.shard.rank == 0 and (advice := faster_arithmetic(settings, decoder)):
         logger.info(advice)
     progress("compiling and checking the kernels")
     check_briefly(decoder, vocabulary, watermark, context)
@@ -101,7 +105,11 @@ def watermark_of(settings: Settings) -> Watermark | None:
 
 
 def load_model(
-    settings: Settings, checkpoint: Checkpoint, context: int, kernels: Kernels | None = None
+    settings: Settings,
+    checkpoint: Checkpoint,
+    context: int,
+    kernels: Kernels | None = None,
+    shard: Shard | None = None,
 ) -> Decoder:
     spec, stored = spec_of(checkpoint, context), open_weights(checkpoint)
     weights = QuantizingWeights(stored, BITS[settings.quantize]) if settings.quantize else stored
@@ -115,8 +123,11 @@ def load_model(
     ):
         raise SetupError("Gemma's activations overflow float16: set dtype to bfloat16")
     try:
-        decoder = load_decoder(spec, weights, kernels, context, dtype)
+        decoder = load_decoder(spec, weights, kernels, context, dtype, shard)
     except torch.OutOfMemoryError as error:
-        raise SetupError(f"the weights of {checkpoint.name!r} do not fit in the GPU's memory") from error
+        raise SetupError(
+            f"the weights of {checkpoint.name!r} do not fit in the GPU's memory: "
+            "tensor_parallel_size splits them among several"
+        ) from error
     stored.check_all_taken()
     return decoder

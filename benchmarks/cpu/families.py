@@ -59,7 +59,7 @@ def active_bytes(decoder: Decoder) -> float:
         if isinstance(part, Experts)
         for matrix in (*part.up.parts, *part.down.parts)
     )
-    return sum(matrix.nbytes for matrix in (*decoder.layer_matrices, decoder.head)) - idle
+    return sum(matrix.nbytes for matrix in (*decoder.layer_matrices, decoder.head.matrix)) - idle
 
 
 def _batch_in_transformers(model: torch.nn.Module) -> Figures:

@@ -87,7 +87,7 @@ def limits() -> dict[str, Case]:
 
 
 def _matmuls(decoder: Decoder, rows: int) -> Case:
-    matrices = [*decoder.layer_matrices, decoder.head]
+    matrices = [*decoder.layer_matrices, decoder.head.matrix]
     inputs = {matrix.inputs: torch.randn(rows, matrix.inputs) for matrix in matrices}
     outputs = {matrix.outputs: torch.empty(rows, matrix.outputs) for matrix in matrices}
 

@@ -132,6 +132,8 @@ def _refuse_contradictions(settings: Settings) -> None:
         least, most = getattr(settings, low), getattr(settings, high)
         if least is not None and most is not None and most < least:
             raise SetupError(f"{high} ({most}) must be at least {low} ({least}).")
+    if (settings.threads or 0) % settings.tensor_parallel_size:
+        raise SetupError("threads must be a multiple of tensor_parallel_size, since the shards share them.")
     if settings.replicas is not None and settings.max_replicas is not None:
         raise SetupError("replicas fixes the count and max_replicas lets it vary. Give only one of them.")
     if (settings.reasoning_start is None) != (settings.reasoning_end is None):

@@ -87,7 +87,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     activations: Annotated[RoundingName, ENGINE, ANYWHERE | CHECK | FINGERPRINT] = "auto"
     """What a CPU rounds a matmul's inputs to. `auto` is `int8` for integer weights, else `float32`."""
     threads: Annotated[Positive | None, ENGINE, ANYWHERE | CHECK] = None
-    """CPU threads of one engine. By default, one for each core."""
+    """CPU threads of one engine, over all its shards. By default, one for each core."""
+    tensor_parallel_size: Annotated[Positive, ENGINE, ON_RAY | CHECK] = 1
+    """GPUs, or CPU processes, that one engine's model is split among. It changes no reply."""
     max_model_len: Annotated[ContextLength | None, ENGINE, SHAPES_REQUESTS | CHECK] = None
     """The most tokens in a prompt and its reply together. By default, the model's limit."""
     max_slots: Annotated[Positive | None, ENGINE, ANYWHERE] = None
@@ -137,7 +139,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """`json` makes each line of the log a flat JSON object."""
 
     replicas: Annotated[Positive | None, SCALING, ON_RAY] = None
-    """Engine replicas. By default, one for each GPU, or just one without GPUs."""
+    """Engine replicas. By default, as many as the GPUs can hold, or just one without GPUs."""
     min_replicas: Annotated[Count | None, SCALING, ON_RAY] = None
     """The fewest engine replicas when autoscaling. By default, 1."""
     max_replicas: Annotated[Positive | None, SCALING, ON_RAY] = None

@@ -119,10 +119,11 @@ def _private_cluster(settings: Settings) -> Iterator[None]:
 
         from sameseed.deployments import ray_private
 
+        most_replicas = settings.replicas or settings.max_replicas or 1
         with _cleaned_up_on_exit(folder) as janitor:
             _init(
                 address="local",
-                num_cpus=max(ACTORS_AT_START, settings.replicas or 0, settings.max_replicas or 0),
+                num_cpus=max(ACTORS_AT_START, most_replicas * settings.tensor_parallel_size),
                 num_gpus=0 if importlib.metadata.version("torch").endswith("+cpu") else None,
                 object_store_memory=max(256 << 20, 8 * settings.max_body_bytes),
                 include_dashboard=False,
@@ -179,10 +180,18 @@ def _check_gpus(settings: Settings, gpus: int) -> None:
     """A private cluster cannot grow, so a replica without a GPU would stay pending for ever."""
     if settings.device == "cuda" and gpus == 0:
         raise SetupError("device is cuda, but this machine has no GPU that torch can use.")
+    if settings.device == "cpu" or settings.kernels == "numba" or gpus == 0:
+        return
+    if (shards := settings.tensor_parallel_size) > gpus:
+        raise SetupError(
+            f"tensor_parallel_size is {shards}, but each shard needs a GPU and this machine has {gpus}."
+        )
     for name in ("replicas", "max_replicas"):
-        count = getattr(settings, name) or 0
-        if settings.device != "cpu" and 0 < gpus < count:
-            raise SetupError(f"{name} is {count}, but each replica needs a GPU and this machine has {gpus}.")
+        if (count := getattr(settings, name) or 0) * shards > gpus:
+            needs = "a GPU" if shards == 1 else f"{shards} GPUs"
+            raise SetupError(
+                f"{name} is {count}, but each replica needs {needs} and this machine has {gpus}."
+            )
 
 
 def _real_home() -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The deployment that runs the engines. Each replica has one, on one GPU or on a machine's CPU cores."""
+"""The deployment that runs the engines. Each replica has one, on its GPUs or on a machine's CPU cores."""
 
 import asyncio
 import itertools
@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import Failure, Request
 from sameseed.core.settings import Settings
@@ -26,6 +25,7 @@ from sameseed.deployments.calls import (
 from sameseed.deployments.cluster import progress, rollout
 from sameseed.deployments.cluster.replica_process import prepare_process
 from sameseed.deployments.engine.engine_thread import EngineThread
+from sameseed.deployments.engine.followers import Followers
 from sameseed.deployments.engine.mailbox import Mailbox
 from sameseed.deployments.metrics import EngineMetrics
 
@@ -41,7 +41,10 @@ class EngineReplica:
         prepare_process(settings.log_format)
         self._settings = settings
         self._digest = planning_digest(settings)
-        self._engine = _load(settings)
+        progress.write("starting")
+        self._followers = Followers(settings)
+        self._engine = await self._followers.load_together(progress.write)
+        _build_tables(self._engine)
         self._metrics = EngineMetrics()
         message_rate = settings.message_rate or MESSAGE_RATES[settings.device]
         self._thread = EngineThread(self._engine, message_rate, on_crash=lambda: _quit("The engine raised."))
@@ -116,6 +119,8 @@ class EngineReplica:
         while True:
             if self._thread.seconds_in_this_step > self._settings.step_timeout:
                 _quit(f"A step has outlasted step_timeout, {self._settings.step_timeout:g} s.")
+            if trouble := await self._followers.trouble():
+                _quit(trouble)
             self._metrics.report(self._thread.stats)
             await asyncio.sleep(WATCH_SECONDS)
 
@@ -131,18 +136,10 @@ def _quick_to_prepare(requests: list[Request]) -> bool:
     return plain and len(requests) <= 8 and sum(len(each.prompt) for each in requests) <= 8192
 
 
-def _load(settings: Settings) -> Any:
-    # Ray sets this from `num_cpus`, which we use only for placement, not as a thread count.
-    os.environ.pop("OMP_NUM_THREADS", None)
-    progress.write("starting")
-    from sameseed.workers.rules import build_tables
-    from sameseed.workers.startup import load_engine  # late, to keep torch out of the driver
+def _build_tables(engine: Any) -> None:
+    from sameseed.workers.rules import build_tables  # late, to keep its libraries out of the driver
 
-    checkpoint = open_checkpoint(settings.model, settings.revision, weights=True)
-    engine = load_engine(settings, checkpoint, progress.write)
-    engine.runner.claim_memory(whole=settings.kv_cache_tokens is not None)
     build_tables(engine.vocabulary)
-    return engine
 
 
 def _quit(reason: str) -> NoReturn:

@@ -4,7 +4,10 @@ A call here only records a launch. `run` and `capture` gather a whole step's lau
 """
 
 import ctypes
+from collections.abc import Callable
 from functools import partial
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,7 +61,7 @@ class NumbaKernels(Kernels):
         self._team = Team(threads)
         self._arena = Arena()
         self._matrices = Matrices(rounding, self._arena)
-        self._recording: list[Launch] | None = None
+        self._recording: list[Any] | None = None  # launches, and the calls between them
 
     def run(self, calls: KernelCalls) -> None:
         self.capture(calls)()
@@ -67,9 +70,24 @@ class NumbaKernels(Kernels):
         self._recording = []
         try:
             calls()
-            return partial(self._team.run, Program(self._recording))
+            steps: list[Callable[[], object]] = []
+            for are_launches, alike in groupby(self._recording, lambda each: isinstance(each, Launch)):
+                run = list(alike)
+                steps += [partial(self._team.run, Program(run))] if are_launches else run
         finally:
             self._recording = None
+
+        def replay() -> None:
+            for step in steps:
+                step()
+
+        return replay
+
+    def in_order(self, call: Callable[[], object]) -> None:
+        if self._recording is None:
+            call()
+        else:
+            self._recording.append(call)
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         return self._matrices.pack(weight, None if bias is None else bias.float())

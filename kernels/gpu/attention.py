@@ -46,7 +46,7 @@ def attend(qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache, out:
         kv_heads, heads // kv_heads, size, size_tile, qkv.stride(0), rows, keys,
         num_stages=STAGES,
     )  # fmt: skip
-    heads_tile = min(power_of_two(heads), 8)
+    heads_tile = min(power_of_two(attention.unsharded[0] if attention.unsharded else heads), 8)
     fold_parts[tokens, tiles_in(heads, heads_tile)](
         means, log_masses, attention.sinks, out, batch.positions, batch.token_starts, sequences, window,
         heads, heads_tile, size, size_tile, out.stride(0), keys,

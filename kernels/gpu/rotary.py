@@ -12,11 +12,14 @@ from sameseed.kernels.operands import Attention, Batch, KVCache, Norm
 def rotate_and_store(qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache) -> None:
     rotation, half = attention.rotation, attention.head_size // 2
     only_queries = qkv.shape[1] == attention.heads * attention.head_size
+    heads_tile, kv_heads_tile = map(
+        power_of_two, attention.unsharded or (attention.heads, attention.kv_heads)
+    )
     rotate_token[(len(qkv),)](
         qkv, None if only_queries else cache.keys, cache.values, rotation, attention.query_scales,
         batch.positions, batch.places, *arguments_of(attention.query_norm), *arguments_of(attention.key_norm),
         *arguments_of(attention.value_norm),
-        attention.heads, power_of_two(attention.heads), attention.kv_heads, power_of_two(attention.kv_heads),
+        attention.heads, heads_tile, attention.kv_heads, kv_heads_tile,
         half, power_of_two(half), half if rotation is None else rotation.shape[1] // 2,
         qkv.stride(0), stride_of(rotation),
     )  # fmt: skip

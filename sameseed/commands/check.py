@@ -1,6 +1,7 @@
 """`sameseed check`: verify that replies are deterministic on this hardware."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import typer
@@ -12,11 +13,22 @@ from sameseed.core.settings.catalog import names_in
 
 if TYPE_CHECKING:
     from sameseed.workers.check.finding import Finding
+    from sameseed.workers.model.shard import Shard
 
 
 @with_settings(names_in(Scope.CHECK), model_argument=True)
 def check(settings: Settings) -> None:
     """Compare each kernel with the reference, and check that scheduling never changes a reply."""
+    from sameseed.deployments.preflight import check_model
+    from sameseed.workers.processes import run_on_shards
+
+    check_model(settings, weights=True)
+    if not all(run_on_shards(settings, partial(_check_shard, settings))):
+        raise typer.Exit(1)
+
+
+def _check_shard(settings: Settings, shard: "Shard") -> bool:
+    """The first shard prints the report, and the others only their failures."""
     from sameseed.core.checkpoint import open_checkpoint
     from sameseed.core.tokens.vocabulary import Vocabulary
     from sameseed.workers.check.suites import check_fully
@@ -25,11 +37,16 @@ def check(settings: Settings) -> None:
     watermark = watermark_of(settings)
     checkpoint = open_checkpoint(settings.model, settings.revision, weights=True)
     context = checkpoint.context_length(settings.max_model_len)
-    decoder = load_model(settings, checkpoint, context)
+    decoder = load_model(settings, checkpoint, context, shard=shard)
+    findings = check_fully(decoder, Vocabulary.of(checkpoint), watermark, context)
+    if shard.rank:
+        failures = [finding for finding in findings if not finding.holds]
+        for failure in failures:
+            print(f"FAILED  on shard {shard.rank}: {failure}", flush=True)
+        return not failures
     kernels, dtype = decoder.kernels, str(decoder.dtype).removeprefix("torch.")
     say(f"Checking {checkpoint.name} in {dtype} on {kernels.device.type} ({kernels.arithmetic}).")
-    if not report(check_fully(decoder, Vocabulary.of(checkpoint), watermark, context)):
-        raise typer.Exit(1)
+    return report(findings)
 
 
 def report(findings: Iterable["Finding"]) -> bool:

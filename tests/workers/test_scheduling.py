@@ -101,11 +101,10 @@ def test_a_request_with_no_token_left_fails_alone(engine):
 
 def with_nan_for_token_9(engine, **sizes):
     (embedding,) = engine.decoder.embeddings
-    table = embedding.table.data.clone()
+    table = embedding.table.matrix.data.clone()
     table.view(len(table), -1, 16)[0, :, 9] = math.nan
-    decoder = replace(
-        engine.decoder, embeddings=[replace(embedding, table=replace(embedding.table, data=table))]
-    )
+    poisoned = replace(embedding.table, matrix=replace(embedding.table.matrix, data=table))
+    decoder = replace(engine.decoder, embeddings=[replace(embedding, table=poisoned)])
     return Engine(decoder, engine.vocabulary, replace(engine.sizes, **sizes))
 
 

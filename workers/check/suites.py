@@ -17,6 +17,7 @@ from sameseed.workers.check.kernels import TRIALS, compare_kernels
 from sameseed.workers.check.layers import MatmulTrial, ScaleTrial
 from sameseed.workers.check.promise import FEWEST_PROMPT_TOKENS, Promise, mixed_requests
 from sameseed.workers.check.quantized import QuantizedTrial
+from sameseed.workers.check.shards import same_as_one_device
 from sameseed.workers.check.trial import Trial, TrialShape
 from sameseed.workers.model.decoder import Decoder
 
@@ -35,6 +36,8 @@ def check_fully(
     shape = shape_of(decoder, rows=prompt // 2, context=prompt, vocabulary=vocabulary.size)
     yield from compare_kernels(decoder.kernels, decoder.dtype, shape)
     yield from _other_arithmetics(decoder, shape)
+    if decoder.shard.count > 1:
+        yield same_as_one_device(decoder, prompt)
     requests = mixed_requests(vocabulary, prompt, REPLY, marked=True)
     yield from Promise(decoder, vocabulary, watermark or STAND_IN_WATERMARK, requests).all_findings()
 
@@ -54,6 +57,8 @@ def check_briefly(
         yield from (promise.alone(), promise.from_graphs())
         if on_gpu:
             yield promise.overlapped()
+        if decoder.shard.count > 1:
+            yield same_as_one_device(decoder, prompt)
 
     trials = [trial for trial in TRIALS if _uses(decoder, trial)]
     kernels = compare_kernels(decoder.kernels, decoder.dtype, shape, batches=1, trials=trials)

@@ -20,7 +20,9 @@ from sameseed.workers.model.blocks.base import (
     Mixer,
     Part,
 )
+from sameseed.workers.model.shard import Shard
 from sameseed.workers.model.spec import ModelSpec
+from sameseed.workers.model.table import Table
 
 
 class Layer(NamedTuple):
@@ -38,7 +40,7 @@ class Decoder:
     embeddings: list[Embedding]
     layers: list[Layer]
     final_norm: Norm
-    head: Matrix
+    head: Table
 
     def read(self, inputs: Inputs, caches: list[Any], a: Activations, cache_only: bool = False) -> None:
         """Take a step's tokens through every layer, caching what later tokens need of them.
@@ -82,9 +84,13 @@ class Decoder:
         k.norm(a.stream, self.final_norm, normed, add=a.update, sources=sources)
         if self.spec.logit_divisor != 1:
             k.scale(normed, 1 / self.spec.logit_divisor, normed)
-        k.matmul(normed, self.head, logits)
+        self.head.score(k, normed, logits)
         if self.spec.logit_cap:
             k.soft_cap(logits, self.spec.logit_cap)
+
+    @property
+    def shard(self) -> Shard:
+        return self.head.shard
 
     @property
     def activation_dtype(self) -> torch.dtype:
@@ -106,7 +112,7 @@ class Decoder:
     @property
     def weight_bytes(self) -> int:
         matrices = [matrix for part in (*self.embeddings, *self.layer_parts) for matrix in part.matrices]
-        return sum({id(matrix): matrix.nbytes for matrix in (*matrices, self.head)}.values())
+        return sum({id(matrix): matrix.nbytes for matrix in (*matrices, self.head.matrix)}.values())
 
     @property
     def cache_bytes(self) -> dict[int | None, int]:

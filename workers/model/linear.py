@@ -1,29 +1,50 @@
 """Linear layers that read the same input, fused as far as their formats allow."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sameseed.kernels.interface import Kernels
 from sameseed.kernels.operands import Matrix
-from sameseed.kernels.quantized import Weight, format_of, stacked
+from sameseed.kernels.quantized import Weight, format_of, rows_of, stacked
+from sameseed.workers.model.shard import Shard
+
+
+class Affine(NamedTuple):
+    """A linear layer on its way from a file to the kernels."""
+
+    weight: Weight
+    bias: Tensor | None = None
+
+    def rows(self, index: Tensor | slice) -> "Affine":
+        return Affine(rows_of(self.weight, index), None if self.bias is None else self.bias[index])
+
+    def split(self, sizes: Sequence[int]) -> list["Affine"]:
+        return [self.rows(slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
+
+    def heads(self, heads: range, size: int) -> "Affine":
+        return self.rows(slice(heads.start * size, heads.stop * size))
+
+    def part(self, shard: Shard) -> "Affine":
+        return self.rows(shard.part(self.weight.shape[0]))
 
 
 @dataclass(frozen=True)
 class Linear:
     parts: tuple[Matrix, ...]  # their outputs lie side by side
 
-    @classmethod
-    def of(cls, kernels: Kernels, weights: list[Weight], biases: list[Tensor]) -> "Linear":
-        """`biases` has one for each weight, or none."""
+    @staticmethod
+    def of(kernels: Kernels, layers: Sequence[Affine]) -> "Linear":
+        """All have a bias, or none."""
         parts = []
-        for _, group in groupby(range(len(weights)), key=lambda index: format_of(weights[index])):
-            alike = list(group)
-            bias = torch.cat([biases[index] for index in alike]) if biases else None
-            parts.append(kernels.pack(stacked([weights[index] for index in alike]), bias))
-        return cls(tuple(parts))
+        for _, alike in groupby(layers, key=lambda layer: format_of(layer.weight)):
+            weights, biases = zip(*alike, strict=True)
+            parts.append(kernels.pack(stacked(weights), None if biases[0] is None else torch.cat(biases)))
+        return Linear(tuple(parts))
 
     @property
     def inputs(self) -> int:
@@ -37,3 +58,18 @@ class Linear:
         outs = out.split([part.outputs for part in self.parts], dim=1) if len(self.parts) > 1 else [out]
         for part, own in zip(self.parts, outs, strict=True):
             kernels.matmul(x, part, own)
+
+
+@dataclass(frozen=True)
+class ClosingLinear(Linear):
+    """A block's last layer. It takes this shard's columns of the input, and gives the whole output."""
+
+    shard: Shard
+
+    @property
+    def inputs(self) -> int:
+        return self.shard.share(super().inputs)
+
+    def apply(self, kernels: Kernels, x: Tensor, out: Tensor) -> None:
+        super().apply(kernels, self.shard.joined(kernels, x, super().inputs), self.shard.columns(out))
+        self.shard.complete(kernels, out)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sameseed.kernels.interface import Kernels
-from sameseed.kernels.operands import Attention, Matrix
+from sameseed.kernels.operands import Attention
 from sameseed.kernels.quantized import same_weights
 from sameseed.workers import machine
 from sameseed.workers.model.blocks.base import Embedding, FeedForward
@@ -18,17 +18,25 @@ from sameseed.workers.model.blocks.mlp import Mlp
 from sameseed.workers.model.blocks.per_layer_inputs import PerLayerEmbedding, PerLayerInput
 from sameseed.workers.model.blocks.self_attention import SelfAttention
 from sameseed.workers.model.decoder import Decoder, Layer
-from sameseed.workers.model.linear import Linear
+from sameseed.workers.model.linear import Affine, Linear
 from sameseed.workers.model.reader import Reader
+from sameseed.workers.model.shard import Shard, check_divides
 from sameseed.workers.model.spec import LayerSpec, ModelSpec
+from sameseed.workers.model.table import Table
 from sameseed.workers.model.weights import Weights
 
 
 def load_decoder(
-    spec: ModelSpec, weights: Weights, kernels: Kernels, context: int, dtype: torch.dtype | None = None
+    spec: ModelSpec,
+    weights: Weights,
+    kernels: Kernels,
+    context: int,
+    dtype: torch.dtype | None = None,
+    shard: Shard | None = None,
 ) -> Decoder:
     """`context` is the number of positions to prepare, and `dtype` overrides that of the matrices."""
-    reader = Reader(spec, weights, kernels, context, dtype or weights.dtype)
+    reader = Reader(spec, weights, kernels, context, dtype or weights.dtype, shard or Shard())
+    check_divides(spec, reader.shard.count)
     decoder = _gpt2(reader) if spec.style == "gpt2" else _decoder(reader)
     machine.return_freed_memory()  # the temporary copies can come to a third of the weights
     return decoder
@@ -78,43 +86,46 @@ def _feed_forward(reader: Reader, name: str, layer: LayerSpec) -> FeedForward:
 def _gpt2(reader: Reader) -> Decoder:
     spec = reader.spec
     table, head = _table_and_head(reader, "wte")
-    positions = reader.kernels.pack(reader.matrix("wpe", spec.learned_positions, spec.width))
+    positions = reader.table(reader.matrix("wpe", spec.learned_positions, spec.width))
     embeddings: list[Embedding] = [TokenEmbedding(table=table), PositionEmbedding(table=positions)]
     layers = [_gpt2_layer(reader, f"h.{index}") for index in range(len(spec.layers))]
     return Decoder(spec, reader.kernels, reader.dtype, embeddings, layers, reader.norm("ln_f"), head)
 
 
 def _gpt2_layer(reader: Reader, name: str) -> Layer:
-    spec = reader.spec
+    spec, kernels, shard = reader.spec, reader.kernels, reader.shard
 
-    def linear(part: str, outputs: int, inputs: int) -> Linear:
+    def affine(part: str, outputs: int, inputs: int) -> Affine:
         """GPT-2 stores [inputs, outputs], but a quantized weight always comes as [outputs, inputs]."""
         weight = reader.matrix(f"{name}.{part}", inputs, outputs)
         bias = reader.floats(f"{name}.{part}.bias", outputs)
-        return Linear.of(reader.kernels, [weight.T if isinstance(weight, Tensor) else weight], [bias])
+        return Affine(weight.T if isinstance(weight, Tensor) else weight, bias)
 
+    heads, qkv = shard.share(spec.heads), affine("attn.c_attn", spec.qkv_width, spec.width)
     mixer = SelfAttention(
         norm=reader.norm(f"{name}.ln_1"),
-        qkv=linear("attn.c_attn", spec.qkv_width, spec.width),
-        attention=Attention(spec.heads, spec.kv_heads, spec.head_size, spec.attention_scale),
-        out=linear("attn.c_proj", spec.width, spec.width),
+        qkv=Linear.of(kernels, [layer.part(shard) for layer in qkv.split([spec.width] * 3)]),
+        attention=Attention(
+            heads, heads, spec.head_size, spec.attention_scale, unsharded=(spec.heads, spec.heads)
+        ),
+        out=reader.closing(affine("attn.c_proj", spec.width, spec.width)),
     )
     mlp = Mlp(
         norm=reader.norm(f"{name}.ln_2"),
-        up=linear("mlp.c_fc", spec.mlp_width, spec.width),
+        up=Linear.of(kernels, [affine("mlp.c_fc", spec.mlp_width, spec.width).part(shard)]),
         activation=spec.activation,
-        down=linear("mlp.c_proj", spec.width, spec.mlp_width),
+        down=reader.closing(affine("mlp.c_proj", spec.width, spec.mlp_width)),
     )
     return Layer(mixer, [mlp])
 
 
-def _table_and_head(reader: Reader, name: str) -> tuple[Matrix, Matrix]:
+def _table_and_head(reader: Reader, name: str) -> tuple[Table, Table]:
     spec, weights = reader.spec, reader.weights
     if spec.tied and reader.holds("lm_head") and not reader.holds(name):
         name = "lm_head"  # a tied pair is saved once, under either name
     table = weights.take(f"{name}.weight", spec.logits, spec.width)
-    packed = reader.kernels.pack(reader.converted(table))
+    packed = reader.table(table)
     if spec.tied and not reader.holds("lm_head"):
         return packed, packed
     head = weights.take("lm_head.weight", spec.logits, spec.width)  # some tied checkpoints store both
-    return packed, packed if same_weights(head, table) else reader.kernels.pack(reader.converted(head))
+    return packed, packed if same_weights(head, table) else reader.table(head)

@@ -5,9 +5,11 @@ from torch import Tensor
 
 from sameseed.kernels.interface import Kernels
 from sameseed.kernels.operands import Norm
-from sameseed.kernels.quantized import Quantized, Weight
-from sameseed.workers.model.linear import Linear
+from sameseed.kernels.quantized import Quantized, Weight, rows_of
+from sameseed.workers.model.linear import Affine, ClosingLinear, Linear
+from sameseed.workers.model.shard import Shard
 from sameseed.workers.model.spec import ModelSpec, Rope
+from sameseed.workers.model.table import Table
 from sameseed.workers.model.weights import Weights
 
 
@@ -15,9 +17,15 @@ class Reader:
     """A matrix or a norm is named without `.weight`."""
 
     def __init__(
-        self, spec: ModelSpec, weights: Weights, kernels: Kernels, context: int, dtype: torch.dtype
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        kernels: Kernels,
+        context: int,
+        dtype: torch.dtype,
+        shard: Shard,
     ) -> None:
-        self.spec, self.weights, self.kernels, self.dtype = spec, weights, kernels, dtype
+        self.spec, self.weights, self.kernels, self.dtype, self.shard = spec, weights, kernels, dtype, shard
         ropes, device = {layer.rope for layer in spec.layers if layer.rope}, kernels.device
         self.rotations: dict[Rope | None, Tensor] = {
             rope: _rotation(rope, context).to(device) for rope in ropes
@@ -28,9 +36,6 @@ class Reader:
 
     def holds(self, name: str) -> bool:
         return self.weights.holds(f"{name}.weight")
-
-    def fused_if_held(self, fused: str, parts: dict[str, int]) -> dict[str, int]:
-        return {fused: sum(parts.values())} if self.holds(fused) else parts
 
     def discard(self, name: str, *shape: int) -> None:
         if self.weights.holds(name):
@@ -53,15 +58,27 @@ class Reader:
     def converted(self, weight: Weight) -> Weight:
         return weight if isinstance(weight, Quantized) else weight.to(self.dtype).flatten(0, -2)
 
-    def linear(self, parts: dict[str, int], inputs: int, biased: bool = False) -> Linear:
-        """`parts` has each matrix's outputs."""
-        return Linear.of(self.kernels, *self.weights_and_biases(parts, inputs, biased))
+    def affine(self, name: str, outputs: int, inputs: int, biased: bool = False) -> Affine:
+        weight = self.matrix(name, outputs, inputs)
+        return Affine(weight, self.floats(f"{name}.bias", outputs) if biased else None)
 
-    def weights_and_biases(
-        self, parts: dict[str, int], inputs: int, biased: bool
-    ) -> tuple[list[Weight], list[Tensor]]:
-        weights = [self.matrix(name, outputs, inputs) for name, outputs in parts.items()]
-        return weights, [self.floats(f"{name}.bias", outputs) for name, outputs in parts.items() if biased]
+    def affines(self, parts: dict[str, int], inputs: int, biased: bool, fused: str = "") -> list[Affine]:
+        """`parts` has each one's outputs. A checkpoint may hold them as one matrix, named `fused`."""
+        if fused and self.holds(fused):
+            return self.affine(fused, sum(parts.values()), inputs, biased).split(list(parts.values()))
+        return [self.affine(name, outputs, inputs, biased) for name, outputs in parts.items()]
+
+    def linear(self, parts: dict[str, int], inputs: int, biased: bool = False) -> Linear:
+        """A small layer, which every shard has whole."""
+        return Linear.of(self.kernels, self.affines(parts, inputs, biased))
+
+    def closing(self, layer: Affine) -> ClosingLinear:
+        return ClosingLinear(Linear.of(self.kernels, [layer.part(self.shard)]).parts, self.shard)
+
+    def table(self, weight: Weight) -> Table:
+        entries = weight.shape[0]
+        own = self.converted(rows_of(weight, self.shard.part(entries)))
+        return Table(self.kernels.pack(own), entries, self.shard)
 
 
 def _rotation(rope: Rope, context: int) -> Tensor:

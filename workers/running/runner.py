@@ -27,7 +27,7 @@ class Runner:
         self._forward_inputs = ForwardInputs(sizes, decoder.cache_bytes.keys(), device)
         self._sampler_inputs = SamplerInputs(sizes, vocabulary, device)
         self._tables = new_tables(sizes.slots, sizes.context, vocabulary, device)
-        self._activations = decoder.new_activations(sizes.step_tokens)
+        self.activations = decoder.new_activations(sizes.step_tokens)
         self._caches = decoder.new_caches(sizes.cache_size)
         self.logits = torch.empty(sizes.rows, decoder.spec.logits, device=device)
 
@@ -106,12 +106,12 @@ class Runner:
 
     def _read(self, tokens: int, sequences: int, cache_only: bool = False) -> None:
         inputs = self._forward_inputs.operands(tokens, sequences)
-        self._decoder.read(inputs, self._caches, self._activations.first(tokens), cache_only)
+        self._decoder.read(inputs, self._caches, self.activations.first(tokens), cache_only)
 
     def _predict_and_sample(self, count: int) -> None:
         (commits, rows), logits = self._sampler_inputs.operands(count), self.logits[:count]
         self._kernels.commit(commits, self._tables)
-        self._decoder.predict(rows.sources, self._activations, logits)
+        self._decoder.predict(rows.sources, self.activations, logits)
         samples = Samples(*_fields(self._samples.device, count))
         self._kernels.sample(logits, rows, self._tables, self._watermark, samples)
 

@@ -32,11 +32,8 @@ def choose_sizes(settings: Settings, decoder: Decoder, context: int) -> Sizes:
         cheap_tokens=128 if device == "cuda" else max(8, settings.speculate + 1),
         overlap=device == "cuda" and not settings.speculate,
     )
-    free = (
-        _free_gpu_bytes(decoder)
-        if device == "cuda"
-        else machine.memory_bytes() * _CPU_SHARE - decoder.weight_bytes
-    )
+    own_free = _free_gpu_bytes(decoder) if device == "cuda" else _free_cpu_bytes(decoder)
+    free = decoder.shard.least(own_free, decoder.kernels.device)  # all shards must have the same sizes
     if state_bytes := decoder.cache_bytes.get(None, 0):
         sizes = _with_states(sizes, state_bytes, free, settings.max_slots is not None)
     if (buffers := step_bytes(decoder, sizes) + state_bytes * sizes.cache_size(None)) > free:
@@ -108,6 +105,10 @@ def _with_pages(sizes: Sizes, decoder: Decoder, wanted_tokens: int | None, room:
     return replace(sizes, pages=pages, window_pages=min(window_pages, pages) or None)
 
 
+def _free_cpu_bytes(decoder: Decoder) -> float:
+    return machine.memory_bytes() * _CPU_SHARE / decoder.shard.count - decoder.weight_bytes
+
+
 def _free_gpu_bytes(decoder: Decoder) -> float:
     gc.collect()  # the start-up check's engines and their graphs refer to each other
     torch.cuda.empty_cache()
@@ -132,9 +133,15 @@ def step_bytes(decoder: Decoder, sizes: Sizes) -> int:
     mixtures = {layer.experts for layer in spec.layers if layer.experts}
     scratch += sum(4 * (sizes.step_tokens * experts.chosen + 2 * experts.count) for experts in mixtures)
     # A matrix whose columns are reordered takes a copy of its input. Experts have several rows a token.
-    matrices = (decoder.head, *decoder.layer_matrices)
+    matrices = (decoder.head.matrix, *decoder.layer_matrices)
     reordered = [matrix.inputs for matrix in matrices if matrix.coding and matrix.coding.order is not None]
     copies = max((experts.chosen for experts in mixtures), default=1)
     scratch += sizes.step_tokens * copies * max(reordered, default=0) * element
+    if decoder.shard.count > 1:  # a gather holds everyone's parts, beside the room for the joined ones
+        widest = max(matrix.inputs for matrix in matrices) * copies
+        looked_up = decoder.shard.count * max(
+            4 * spec.width, len(spec.layers) * spec.per_layer_width * element
+        )
+        scratch += sizes.step_tokens * (3 * widest * element + looked_up) + 2 * sizes.rows * row
     # The graphs have a memory pool of their own, and each is also run once outside it.
     return tables + sizes.step_tokens * decoder.activation_bytes_per_token + sizes.rows * row + 2 * scratch

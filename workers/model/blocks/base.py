@@ -11,6 +11,7 @@ from sameseed.kernels.interface import Kernels
 from sameseed.kernels.operands import Batch, KVCache, Matrix, Norm, StateCache, StateMoves
 from sameseed.workers.model.expert_linear import ExpertLinear
 from sameseed.workers.model.linear import Linear
+from sameseed.workers.model.table import Table
 
 Cache = TypeVar("Cache", KVCache, StateCache)
 
@@ -68,7 +69,7 @@ class Part:
     def matrices(self) -> list[Matrix]:
         """Its own, not those of its parts."""
         linears = [value for value in self._values if isinstance(value, Linear | ExpertLinear)]
-        tables = [value for value in self._values if isinstance(value, Matrix)]
+        tables = [value.matrix for value in self._values if isinstance(value, Table)]
         return tables + [matrix for linear in linears for matrix in linear.parts]
 
     @property

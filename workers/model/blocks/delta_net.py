@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
+from torch import Tensor
 
 from sameseed.kernels.interface import Kernels
 from sameseed.kernels.operands import CONVOLUTION_TOKENS, DeltaRule, Norm, StateCache
-from sameseed.kernels.quantized import Weight, rows_of
 from sameseed.workers.model.blocks.base import Activations, Buffer, Inputs, Mixer
-from sameseed.workers.model.linear import Linear
+from sameseed.workers.model.linear import Affine, ClosingLinear, Linear
 from sameseed.workers.model.reader import Reader
+from sameseed.workers.model.shard import Shard
 from sameseed.workers.model.spec import DeltaSpec
 
 
@@ -19,29 +20,34 @@ class DeltaNet(Mixer[StateCache]):
     project: Linear  # a gate for each output of the rule, then the rule's input
     rule: DeltaRule
     head_norm: Norm
-    out: Linear
+    out: ClosingLinear
 
     @classmethod
     def load(cls, reader: Reader, name: str, delta: DeltaSpec) -> Self:
         keys, values = delta.key_heads * delta.key_size, delta.value_heads * delta.value_size
+        heads, own_values = reader.shard.part(delta.value_heads), reader.shard.part(values)
+        own_keys = torch.arange(keys).view(delta.key_heads, -1)[_key_heads(delta, reader.shard)].flatten()
+        channels = torch.cat([own_keys, keys + own_keys, 2 * keys + torch.arange(values)[own_values]])
         taps = reader.floats(f"{name}.conv1d.weight", 2 * keys + values, 1, CONVOLUTION_TOKENS)
         # From float64, an exponential rounds alike on any machine.
         rates = reader.floats(f"{name}.A_log", delta.value_heads).double().exp().float()
         rule = DeltaRule(
-            key_heads=delta.key_heads,
-            value_heads=delta.value_heads,
+            key_heads=len(own_keys) // delta.key_size,
+            value_heads=reader.shard.share(delta.value_heads),
             key_size=delta.key_size,
             value_size=delta.value_size,
             alternating=delta.alternating,
-            taps=taps[:, 0].T.contiguous(),
-            decay_rates=rates,
-            step_biases=reader.floats(f"{name}.dt_bias", delta.value_heads),
+            taps=taps[channels, 0].T.contiguous(),
+            decay_rates=rates[heads],
+            step_biases=reader.floats(f"{name}.dt_bias", delta.value_heads)[heads],
         )
+        q, k, v, z, b, a = _projections(reader, name, delta)
+        own = [z.rows(own_values), q.rows(own_keys), k.rows(own_keys), v.rows(own_values)]
         return cls(
-            project=Linear.of(reader.kernels, _projections(reader, name, rule), []),
+            project=Linear.of(reader.kernels, [*own, b.rows(heads), a.rows(heads)]),
             rule=rule,
             head_norm=Norm(reader.floats(f"{name}.norm.weight", delta.value_size), reader.spec.norm_eps),
-            out=reader.linear({f"{name}.out_proj": reader.spec.width}, values),
+            out=reader.closing(reader.affine(f"{name}.out_proj", reader.spec.width, values)),
         )
 
     @property
@@ -72,24 +78,31 @@ class DeltaNet(Mixer[StateCache]):
         self.out.apply(kernels, recalled, a.update)
 
 
-def _projections(reader: Reader, name: str, rule: DeltaRule) -> list[Weight]:
-    """The matrices of z, q, k, v, b and a."""
-    heads, values = rule.value_heads, rule.value_heads * rule.value_size
-    keys = rule.key_heads * rule.key_size
+def _key_heads(delta: DeltaSpec, shard: Shard) -> Tensor:
+    """Those that the shard's value heads use, in an order that `DeltaRule.alternating` still describes."""
+    if not delta.alternating:
+        return torch.tensor(shard.heads(delta.key_heads))
+    used = torch.tensor(shard.heads(delta.value_heads)) % delta.key_heads
+    return used if len(used) % delta.key_heads else used[: delta.key_heads]
 
-    def parts(fused: str, *sizes: int) -> list[Weight]:
-        """A matrix that holds several has their rows grouped by key head."""
-        matrix = reader.matrix(f"{name}.in_proj_{fused}", sum(sizes), reader.spec.width)
-        if len(sizes) == 1:
-            return [matrix]
-        by_head = torch.arange(sum(sizes)).view(rule.key_heads, -1)
-        shares = by_head.split([size // rule.key_heads for size in sizes], dim=1)
-        return [rows_of(matrix, rows.flatten()) for rows in shares]
+
+def _projections(reader: Reader, name: str, delta: DeltaSpec) -> list[Affine]:
+    """Those of q, k, v, z, b and a."""
+    heads, keys = delta.value_heads, delta.key_heads * delta.key_size
+    values = heads * delta.value_size
+
+    def read(letters: str, *sizes: int) -> Affine:
+        return reader.affine(f"{name}.in_proj_{letters}", sum(sizes), reader.spec.width)
+
+    def grouped_by_key_head(letters: str, *sizes: int) -> list[Affine]:
+        fused, by_head = read(letters, *sizes), torch.arange(sum(sizes)).view(delta.key_heads, -1)
+        shares = by_head.split([size // delta.key_heads for size in sizes], dim=1)
+        return [fused.rows(rows.flatten()) for rows in shares]
 
     if reader.holds(f"{name}.in_proj_qkvz"):
-        *qkv, z = parts("qkvz", keys, keys, values, values)
+        qkvz = grouped_by_key_head("qkvz", keys, keys, values, values)
     else:
-        *qkv, z = parts("qkv", rule.channels) + parts("z", values)
+        qkvz = [*read("qkv", keys, keys, values).split([keys, keys, values]), read("z", values)]
     if reader.holds(f"{name}.in_proj_ba"):
-        return [z, *qkv, *parts("ba", heads, heads)]
-    return [z, *qkv, *parts("b", heads), *parts("a", heads)]
+        return qkvz + grouped_by_key_head("ba", heads, heads)
+    return [*qkvz, read("b", heads), read("a", heads)]

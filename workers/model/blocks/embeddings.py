@@ -3,22 +3,23 @@
 from dataclasses import dataclass
 
 from sameseed.kernels.interface import Kernels
-from sameseed.kernels.operands import Batch, Matrix
+from sameseed.kernels.operands import Batch
 from sameseed.workers.model.blocks.base import Activations, Embedding
+from sameseed.workers.model.table import Table
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenEmbedding(Embedding):
-    table: Matrix
+    table: Table
     scale: float = 1.0
 
     def apply(self, kernels: Kernels, a: Activations, batch: Batch) -> None:
-        kernels.embed(batch.tokens, self.table, a.stream, self.scale)
+        self.table.embed(kernels, batch.tokens, a.stream, self.scale)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PositionEmbedding(Embedding):
-    table: Matrix
+    table: Table
 
     def apply(self, kernels: Kernels, a: Activations, batch: Batch) -> None:
-        kernels.embed(batch.positions, self.table, a.stream, add=True)
+        self.table.embed(kernels, batch.positions, a.stream, add=True)

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from sameseed.kernels.interface import Kernels
 from sameseed.kernels.operands import Activation, Batch, Router, Routes
-from sameseed.kernels.quantized import rows_of
 from sameseed.workers.model.blocks.base import Activations, Buffer, FeedForward
 from sameseed.workers.model.blocks.mlp import Mlp, activate
 from sameseed.workers.model.expert_linear import ExpertLinear
-from sameseed.workers.model.linear import Linear
+from sameseed.workers.model.linear import Affine, Linear
 from sameseed.workers.model.reader import Reader
+from sameseed.workers.model.shard import Shard
 from sameseed.workers.model.spec import ExpertsSpec
 
 
@@ -26,6 +26,7 @@ class Experts(FeedForward):
     activation: Activation
     down: ExpertLinear
     shared: Mlp | None
+    shard: Shard  # has its part of every expert
 
     @classmethod
     def load(cls, reader: Reader, name: str, spec: ExpertsSpec) -> Self:
@@ -33,19 +34,19 @@ class Experts(FeedForward):
         scores = {f"{name}.gate": spec.count} | (
             {f"{name}.shared_expert_gate": 1} if spec.shared_gate else {}
         )
-        up = {"gate_proj": spec.width, "up_proj": spec.width}
-        if reader.holds(f"{experts}.gate_up_proj") or reader.holds(f"{experts}.0.gate_up_proj"):
-            up = {"gate_up_proj": 2 * spec.width}
         return cls(
             spec=spec,
             scores=reader.linear(scores, model.width, model.mlp_bias),
             router=Router(spec.renormalized),
-            up=_expert_linear(reader, experts, spec.count, up, model.width),
+            up=_packed(reader, _gates_and_ups(reader, experts, spec)),
             activation=model.activation,
-            down=_expert_linear(reader, experts, spec.count, {"down_proj": model.width}, spec.width),
+            down=_packed(
+                reader, [_of_each(reader, experts, "down_proj", spec.count, model.width, spec.width)]
+            ),
             shared=Mlp.load(reader, f"{name}.shared_expert", spec.shared_width)
             if spec.shared_width
             else None,
+            shard=reader.shard,
         )
 
     @property
@@ -58,38 +59,51 @@ class Experts(FeedForward):
             Buffer("groups", 2 * chosen + 1, torch.int32),
             Buffer("copies", chosen * self.up.inputs),
             Buffer("experts up", chosen * self.up.outputs),
-            Buffer("experts activated", chosen * self.down.inputs),
+            Buffer("experts activated", chosen * self.shard.share(self.down.inputs)),
         )
 
     def apply(self, kernels: Kernels, a: Activations, batch: Batch, routed_by: Tensor | None = None) -> None:
         """`routed_by` is what the router reads, if that is not the experts' input."""
         scores, places, weights, groups, *by_token = a.of(self)
         copies, up, activated = (buffer.view(places.numel(), -1) for buffer in by_token)
-        count, room = self.spec.count, min(self.spec.count, places.numel())
+        shard, count, room = self.shard, self.spec.count, min(self.spec.count, places.numel())
         routes = Routes(places, weights, *groups.view(-1)[: 2 * room + 1].tensor_split([room]))
 
         self.scores.apply(kernels, a.normed if routed_by is None else routed_by, scores)
         kernels.dispatch(a.normed, scores[:, :count], self.router, batch.token_starts[-1:], routes, copies)
         self.up.apply(kernels, copies, routes, up)
         activate(kernels, up, self.activation, activated)
-        self.down.apply(kernels, activated, routes, copies)
+        results, update = shard.columns(copies), shard.columns(a.update)
+        self.down.apply(kernels, shard.joined(kernels, activated, self.down.inputs), routes, results)
         if self.shared:
             self.shared.apply(kernels, a, batch)
         gate = scores[:, count:] if self.spec.shared_gate else None
-        kernels.combine(copies, routes, a.update, a.update if self.shared else None, gate)
+        kernels.combine(results, routes, update, update if self.shared else None, gate)
+        shard.complete(kernels, a.update)
 
 
-def _expert_linear(reader: Reader, name: str, count: int, parts: dict[str, int], inputs: int) -> ExpertLinear:
+def _gates_and_ups(reader: Reader, name: str, spec: ExpertsSpec) -> list[list[Affine]]:
+    count, width, inputs = spec.count, spec.width, reader.spec.width
+    if not (reader.holds(f"{name}.gate_up_proj") or reader.holds(f"{name}.0.gate_up_proj")):
+        return [_of_each(reader, name, part, count, width, inputs) for part in ("gate_proj", "up_proj")]
+    pairs = [
+        both.split([width, width])
+        for both in _of_each(reader, name, "gate_up_proj", count, 2 * width, inputs)
+    ]
+    return [list(part) for part in zip(*pairs, strict=True)]
+
+
+def _of_each(reader: Reader, name: str, part: str, count: int, outputs: int, inputs: int) -> list[Affine]:
     """A checkpoint has a tensor for each expert, or one for all."""
-    weights, biases, biased = [], [], reader.spec.mlp_bias
-    for part, outputs in parts.items():
-        if reader.holds(f"{name}.{part}"):
-            stack = reader.matrix(f"{name}.{part}", count, outputs, inputs)
-            own = [rows_of(stack, slice(row, row + outputs)) for row in range(0, count * outputs, outputs)]
-            own_biases = list(reader.floats(f"{name}.{part}.bias", count, outputs)) if biased else []
-        else:
-            each = {f"{name}.{expert}.{part}": outputs for expert in range(count)}
-            own, own_biases = reader.weights_and_biases(each, inputs, biased)
-        weights.append(own)
-        biases.append(own_biases)
-    return ExpertLinear.of(reader.kernels, weights, biases if biased else [])
+    biased, stack = reader.spec.mlp_bias, f"{name}.{part}"
+    if not reader.holds(stack):
+        return [reader.affine(f"{name}.{expert}.{part}", outputs, inputs, biased) for expert in range(count)]
+    bias = reader.floats(f"{stack}.bias", count, outputs).flatten() if biased else None
+    return Affine(reader.matrix(stack, count, outputs, inputs), bias).split([outputs] * count)
+
+
+def _packed(reader: Reader, parts: list[list[Affine]]) -> ExpertLinear:
+    own = [[expert.part(reader.shard) for expert in part] for part in parts]
+    weights = [[expert.weight for expert in part] for part in own]
+    biases = [[expert.bias for expert in part if expert.bias is not None] for part in own]
+    return ExpertLinear.of(reader.kernels, weights, biases if biases[0] else [])

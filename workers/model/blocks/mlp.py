@@ -8,7 +8,7 @@ from torch import Tensor
 from sameseed.kernels.interface import Kernels
 from sameseed.kernels.operands import Activation, Batch
 from sameseed.workers.model.blocks.base import Activations, Buffer, FeedForward
-from sameseed.workers.model.linear import Linear
+from sameseed.workers.model.linear import ClosingLinear, Linear
 from sameseed.workers.model.reader import Reader
 
 
@@ -16,15 +16,16 @@ from sameseed.workers.model.reader import Reader
 class Mlp(FeedForward):
     up: Linear  # the gate's rows come first, if there is one
     activation: Activation
-    down: Linear
+    down: ClosingLinear
 
     @classmethod
     def load(cls, reader: Reader, name: str, width: int) -> Self:
-        spec, up = reader.spec, {f"{name}.gate_proj": width, f"{name}.up_proj": width}
+        spec, parts = reader.spec, {f"{name}.gate_proj": width, f"{name}.up_proj": width}
+        up = reader.affines(parts, spec.width, spec.mlp_bias, fused=f"{name}.gate_up_proj")
         return cls(
-            up=reader.linear(reader.fused_if_held(f"{name}.gate_up_proj", up), spec.width, spec.mlp_bias),
+            up=Linear.of(reader.kernels, [layer.part(reader.shard) for layer in up]),
             activation=spec.activation,
-            down=reader.linear({f"{name}.down_proj": spec.width}, width, spec.mlp_bias),
+            down=reader.closing(reader.affine(f"{name}.down_proj", spec.width, width, spec.mlp_bias)),
         )
 
     @property

@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from sameseed.kernels.interface import Kernels
-from sameseed.kernels.operands import Activation, Batch, Matrix, Norm
+from sameseed.kernels.operands import Activation, Batch, Norm
 from sameseed.workers.model.blocks.base import Activations, Buffer, Embedding, FeedForward
 from sameseed.workers.model.linear import Linear
 from sameseed.workers.model.reader import Reader
 from sameseed.workers.model.spec import ModelSpec
+from sameseed.workers.model.table import Table
 
 _HALF_ROOT = 0.5**0.5  # the two sources are averaged so that their sum keeps their size
 
@@ -24,7 +25,7 @@ class PerLayerEmbedding(Embedding):
     inputs: Buffer
     project: Linear
     norm: Norm
-    table: Matrix
+    table: Table
 
     @classmethod
     def load(cls, reader: Reader) -> Self:
@@ -34,7 +35,9 @@ class PerLayerEmbedding(Embedding):
             inputs=inputs,
             project=reader.linear({"per_layer_model_projection": inputs.width}, spec.width),
             norm=replace(norm, weight=norm.weight * _HALF_ROOT),
-            table=reader.kernels.pack(reader.matrix("embed_tokens_per_layer", spec.logits, inputs.width)),
+            table=reader.table(
+                reader.weights.take("embed_tokens_per_layer.weight", spec.logits, inputs.width)
+            ),
         )
 
     @property
@@ -47,7 +50,7 @@ class PerLayerEmbedding(Embedding):
         self.project.apply(kernels, a.normed, inputs)
         by_layer = inputs.view(-1, width)
         kernels.norm(by_layer, self.norm, by_layer)
-        kernels.embed(batch.tokens, self.table, inputs, width**0.5 * _HALF_ROOT, add=True)
+        self.table.embed(kernels, batch.tokens, inputs, width**0.5 * _HALF_ROOT, add=True)
 
 
 @dataclass(frozen=True, kw_only=True)

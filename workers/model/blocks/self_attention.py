@@ -8,9 +8,8 @@ from torch import Tensor
 
 from sameseed.kernels.interface import Kernels
 from sameseed.kernels.operands import PAGE_TOKENS, Attention, KVCache, Norm
-from sameseed.kernels.quantized import rows_of
 from sameseed.workers.model.blocks.base import Activations, Buffer, Inputs, Mixer
-from sameseed.workers.model.linear import Linear
+from sameseed.workers.model.linear import Affine, ClosingLinear, Linear
 from sameseed.workers.model.reader import Reader
 from sameseed.workers.model.spec import LayerSpec
 
@@ -19,19 +18,20 @@ from sameseed.workers.model.spec import LayerSpec
 class SelfAttention(Mixer[KVCache]):
     qkv: Linear  # only queries, if the cache is another layer's
     attention: Attention
-    out: Linear
+    out: ClosingLinear
     gated: bool = False  # `qkv` ends with a gate for each output of the attention
 
     @classmethod
     def load(cls, reader: Reader, name: str, layer: LayerSpec) -> Self:
         spec = reader.spec
         size, kv_heads = layer.head_size or spec.head_size, layer.kv_heads or spec.kv_heads
-        qkv = _projections(reader, name, layer, size, kv_heads)
-        keyed = layer.cache_of is None
+        qkv = Linear.of(reader.kernels, _projections(reader, name, layer, size, kv_heads))
+        keyed, shard = layer.cache_of is None, reader.shard
         unweighted = Norm(torch.ones(size, device=reader.kernels.device), spec.norm_eps)
         attention = Attention(
-            heads=spec.heads,
-            kv_heads=kv_heads,
+            heads=shard.share(spec.heads),
+            kv_heads=shard.share(kv_heads),
+            unsharded=(spec.heads, kv_heads),
             head_size=size,
             scale=spec.attention_scale,
             window=layer.window,
@@ -41,9 +41,9 @@ class SelfAttention(Mixer[KVCache]):
             query_norm=reader.norm(f"{name}.q_norm", size) if spec.head_norms else None,
             key_norm=reader.norm(f"{name}.k_norm", size) if spec.head_norms and keyed else None,
             value_norm=unweighted if spec.value_norm else None,
-            sinks=reader.floats(f"{name}.sinks", spec.heads) if spec.sinks else None,
+            sinks=reader.floats(f"{name}.sinks", spec.heads)[shard.part(spec.heads)] if spec.sinks else None,
         )
-        out = reader.linear({f"{name}.o_proj": spec.width}, spec.heads * size, spec.out_bias)
+        out = reader.closing(reader.affine(f"{name}.o_proj", spec.width, spec.heads * size, spec.out_bias))
         return cls(qkv=qkv, attention=attention, out=out, gated=spec.attention_gate)
 
     @property
@@ -76,7 +76,8 @@ class SelfAttention(Mixer[KVCache]):
         return projected[:, : -self.out.inputs] if self.gated else projected
 
 
-def _projections(reader: Reader, name: str, layer: LayerSpec, size: int, kv_heads: int) -> Linear:
+def _projections(reader: Reader, name: str, layer: LayerSpec, size: int, kv_heads: int) -> list[Affine]:
+    """This shard's heads of them."""
     spec = reader.spec
     queries, keys = spec.heads * size * (1 + spec.attention_gate), kv_heads * size
     parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
@@ -87,13 +88,10 @@ def _projections(reader: Reader, name: str, layer: LayerSpec, size: int, kv_head
             reader.discard(f"{unused}.weight", keys, spec.width)
             parts.pop(unused, None)
         reader.discard(f"{name}.k_norm.weight", size)
-    weights, biases = reader.weights_and_biases(
-        reader.fused_if_held(f"{name}.qkv_proj", parts), spec.width, spec.qkv_bias
-    )
-    if layer.values_are_keys:
-        weights, biases = weights + weights[1:], biases + biases[1:]
-    if spec.attention_gate:
-        own, gates = torch.arange(queries).view(spec.heads, 2, size).transpose(0, 1).flatten(1)
-        weights = [rows_of(weights[0], own), *weights[1:], rows_of(weights[0], gates)]
-        biases = biases and [biases[0][own], *biases[1:], biases[0][gates]]
-    return Linear.of(reader.kernels, weights, biases)
+    query, *cached = reader.affines(parts, spec.width, spec.qkv_bias, fused=f"{name}.qkv_proj")
+    query = query.part(reader.shard)
+    cached = [each.heads(reader.shard.heads(kv_heads), size) for each in cached] * (1 + layer.values_are_keys)
+    if not spec.attention_gate:
+        return [query, *cached]
+    own, gates = torch.arange(query.weight.shape[0]).view(-1, 2, size).transpose(0, 1).flatten(1)
+    return [query.rows(own), *cached, query.rows(gates)]
