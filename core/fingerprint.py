@@ -52,6 +52,11 @@ def fingerprint(
     return f"fp_{hashlib.sha256(material).hexdigest()[:12]}"
 
 
+def derived(base: str, digest: str | None) -> str:
+    """The fingerprint of `base` under an adapter, or under other weights, with this digest."""
+    return base if digest is None else f"fp_{hashlib.sha256(f'{base} {digest}'.encode()).hexdigest()[:12]}"
+
+
 def check_expected(settings: Settings, found: str) -> None:
     if settings.expect_fingerprint not in (None, found):
         raise SetupError(

@@ -1,11 +1,30 @@
 """The engine's requests and outputs. They hold token ids, and every default is already resolved."""
 
-from typing import Literal
+from functools import cache, partial
+from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import fields
 
 MAX_TOP_LOGPROBS = 20
 GREEDY_BELOW = 1e-5  # a lower temperature means greedy decoding
+
+
+class Growing(Struct, frozen=True):
+    """It is pickled without its defaults. So an older replica can read one that uses no newer field."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        defaults = _defaults_of(type(self))
+        values = {name: getattr(self, name) for name in self.__struct_fields__}
+        given = {
+            name: value for name, value in values.items() if name not in defaults or value != defaults[name]
+        }
+        return partial(type(self), **given), ()
+
+
+@cache
+def _defaults_of(kind: type[Struct]) -> dict[str, Any]:
+    return {field.name: field.default for field in fields(kind) if not field.required}
 
 
 class PackedBias(Struct, frozen=True):
@@ -17,7 +36,7 @@ class PackedBias(Struct, frozen=True):
     values: bytes  # float32, one for each id
 
 
-class Sampling(Struct, frozen=True, kw_only=True):
+class Sampling(Growing, frozen=True, kw_only=True):
     """The sampling parameters of a request, as the sampler kernel reads them."""
 
     temperature: float = 1.0
@@ -31,7 +50,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     watermarking: bool = False
 
 
-class Reasoning(Struct, frozen=True, kw_only=True):
+class Reasoning(Growing, frozen=True, kw_only=True):
     """The tokens that open and close a reply's reasoning, such as `<think>`, and its token budget."""
 
     start: tuple[int, ...]
@@ -42,7 +61,7 @@ class Reasoning(Struct, frozen=True, kw_only=True):
     max_tokens: int | None = None
 
 
-class Request(Struct, frozen=True, kw_only=True):
+class Request(Growing, frozen=True, kw_only=True):
     """One sequence to generate: one of a prompt's `n` choices. It and the model fully decide the reply."""
 
     id: str
@@ -63,6 +82,7 @@ class Request(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None  # how many top logprobs to report for each reply token
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
+    adapter: str | None = None  # the digest of a LoRA adapter that the engine has
 
 
 class Logprob(Struct, frozen=True, array_like=True):

@@ -20,6 +20,7 @@ Percent = Annotated[int, Meta(ge=0, le=100)]
 Seconds = Annotated[float, Meta(gt=0, le=1_000_000)]
 ContextLength = Annotated[int, Meta(ge=2)]
 ContextWidth = Annotated[int, Meta(ge=1, le=64)]
+Rank = Annotated[int, Meta(ge=1, le=512)]
 DraftCount = Annotated[int, Meta(ge=0, le=16)]
 RoundingName = Literal["auto", "float32", "bfloat16", "int8"]
 Dedup = Literal["none", "single_turn", "all"]
@@ -55,6 +56,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The hub's branch, tag or commit. It is resolved to a commit once, at startup."""
     served_model_name: Annotated[tuple[Text, ...], MODEL, ON_RAY] = ()
     """The model names that clients use. By default, `model`."""
+    adapters: Annotated[dict[Text, Text], MODEL, ANYWHERE] = {}
+    """LoRA adapters by name, each a PEFT folder or a name on the hub. A request picks one by `model`."""
     chat_template: Annotated[Text | None, MODEL, SHAPES_REQUESTS] = None
     """A Jinja template, or the path of one, in place of the model's own."""
     tool_format: Annotated[ToolFormatName, MODEL, SHAPES_REQUESTS] = "auto"
@@ -98,6 +101,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Tokens in one engine's KV cache, which a server takes at startup. By default it grows with use."""
     step_tokens: Annotated[Positive | None, ENGINE, ANYWHERE] = None
     """The most tokens in one step (vLLM's `max_num_batched_tokens`). The default depends on the device."""
+    max_adapters: Annotated[Positive | None, ENGINE, ANYWHERE] = None
+    """Adapters that one engine runs at once (vLLM's `max_loras`). Requests for others wait. By default, 8."""
+    max_adapter_rank: Annotated[Rank, ENGINE, ANYWHERE] = 64
+    """The largest rank of an adapter (vLLM's `max_lora_rank`). A GPU keeps room for it."""
     prefix_cache: Annotated[bool, ENGINE, ANYWHERE] = True
     """Reuse the KV pages of prompts that share a prefix."""
     speculate: Annotated[DraftCount, ENGINE, ANYWHERE] = 0
@@ -131,6 +138,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """API keys. If any is set, every route but the health routes and the chat page requires one."""
     cors_origins: Annotated[tuple[Text, ...], SERVER, OVER_HTTP] = ()
     """Other sites whose pages may call the server from a browser, such as `http://localhost:3000`, or `*`."""
+    admin_routes: Annotated[bool, SERVER, OVER_HTTP] = False
+    """Serve the routes that load adapters, pause, and replace the weights."""
     ray_address: Annotated[Text | None, SERVER, Scope.BATCH] = None
     """A Ray cluster to join. By default, a private one is started."""
     metrics_port: Annotated[Port | None, SERVER, Scope.BATCH] = None

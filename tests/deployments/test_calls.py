@@ -7,8 +7,9 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import fields, replace
 
-from sameseed.core.messages import Output
+from sameseed.core.messages import Growing, Output, Reasoning, Request
 from sameseed.core.settings.configuration import make_settings
 from sameseed.deployments.calls import OutputBatches, planning_digest
 
@@ -35,7 +36,18 @@ RELEASED_FIELDS = {
 def test_a_message_is_pickled_with_its_released_name_and_fields(name):
     message = pkgutil.resolve_name(name)
     assert pickle.dumps(message, protocol=0).decode().split()[:2] == f"c{name}".split(":")
-    assert list(message.__struct_fields__) == RELEASED_FIELDS[name].split()
+    released = RELEASED_FIELDS[name].split()
+    newer = {field.name for field in fields(message) if not field.required} - set(released)
+    omitted = newer if issubclass(message, Growing) else set()
+    assert [field for field in message.__struct_fields__ if field not in omitted] == released
+
+
+def test_a_newer_field_is_pickled_only_if_it_is_used():
+    plain = Request(id="a", prompt=(1,), seed=0, max_tokens=1, reasoning=Reasoning(start=(1,), end=(2,)))
+    adapted = replace(plain, adapter="digest")
+    assert [pickle.loads(pickle.dumps(each)) for each in (plain, adapted)] == [plain, adapted]
+    assert [b"adapter" in pickle.dumps(each) for each in (plain, adapted)] == [False, True]
+    assert b"header" not in pickle.dumps(plain)
 
 
 def test_a_process_that_has_imported_nothing_of_ours_can_unpickle_a_message():

@@ -57,7 +57,7 @@ class Shard:
     def look_up(
         self, kernels: Kernels, ids: Tensor, entries: int, embed: Callable[[Tensor], None], out: Tensor
     ) -> None:
-        """`embed` writes rows of this shard's `part` of a table to `out`. Each id's owner has the right one."""
+        """`embed` writes rows of the shard's `part` of a table to `out`. An id's owner has the true row."""
         if self.count == 1:
             embed(ids)
             return
