@@ -20,6 +20,7 @@ class InputOptions:
     header_line: int | None = None
     encoding: str | None = None
     limit: int | None = None
+    no_quotes: bool = False
 
     def __post_init__(self) -> None:
         if self.prompt_template is not None and (self.template, self.system) != (None, None):
@@ -37,6 +38,10 @@ class InputOptions:
     def delimiter(self) -> str | None:
         """The separator as a character."""
         return "\t" if self.separator in TAB_SPELLINGS else self.separator
+
+    @property
+    def concern_csv(self) -> bool:
+        return bool(self.separator or self.header_line or self.no_quotes)
 
     @property
     def concern_rows(self) -> bool:

@@ -56,6 +56,12 @@ def batch(
     header_line: Annotated[
         int | None, _for_tables("N", "The line of a CSV's header. Default: the one with the names.", min=1)
     ] = None,
+    no_quotes: Annotated[
+        bool,
+        typer.Option(
+            "--no-quotes", help="The CSV quotes no cells, so a quote is only text.", rich_help_panel="Tables"
+        ),
+    ] = False,
     encoding: Annotated[
         str | None, typer.Option(metavar="NAME", help="The input's encoding, such as cp1252, if not UTF-8.")
     ] = None,
@@ -73,7 +79,7 @@ def batch(
     from sameseed.frontend.batch.results import Outcome
 
     options = InputOptions(
-        template, system, prompt_template, id_column, separator, header_line, encoding, limit
+        template, system, prompt_template, id_column, separator, header_line, encoding, limit, no_quotes
     )
     interrupt_on_signals()
     try:

@@ -1,9 +1,10 @@
 """Finds a CSV's separator and its header, by the names of the columns that the job needs."""
 
 import itertools
+import math
 from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sameseed.core.errors import SetupError
 from sameseed.frontend.batch.options import InputOptions
@@ -54,15 +55,21 @@ def find_header(text: CsvText, wanted: Collection[str], options: InputOptions) -
         raise SetupError(
             f"line {options.header_line} holds no header" if options.header_line else "it is empty"
         )
-    best = _choose(found)
+    best = _choose(_doubting_lone_cells(found))
     separator = best.separator if options.delimiter or best.width > 1 else NO_SEPARATOR
     text = text._replace(first_line=best.line)
-    names = _first_row(text, separator, skips_spaces=False)
-    # A cell keeps its leading spaces, unless the header shows that they belong to the separator.
-    if skips_spaces := len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
-        names = _first_row(text, separator, skips_spaces=True)
+    skips_spaces = _has_spaces_after(separator, text)
+    names = _first_row(text, separator, skips_spaces)
     is_below_a_title = any(each.line < best.line for each in found)
     return Header(best.line, separator, skips_spaces, names, is_below_a_title, _advice(best, found, names))
+
+
+def _doubting_lone_cells(found: list[_Candidate]) -> list[_Candidate]:
+    """Below a table's header, a line with one cell may be a short row, or a line within a quoted cell."""
+    top = min((each.line for each in found if each.heads_a_table), default=math.inf)
+    return [
+        replace(each, may_be_data=True) if each.width == 1 and each.line > top else each for each in found
+    ]
 
 
 def _choose(found: list[_Candidate]) -> _Candidate:
@@ -72,6 +79,17 @@ def _choose(found: list[_Candidate]) -> _Candidate:
         choices = " or ".join("tab" if each == "\t" else repr(each) for each in rivals)
         raise SetupError(f"its header in line {best.line} splits in several ways. Give --separator {choices}")
     return best
+
+
+def _has_spaces_after(separator: str, text: CsvText) -> bool:
+    """Whether the header and most rows are written as `a, b`. If not, leading spaces belong to their cell."""
+    names = _first_row(text, separator, skips_spaces=False)[1:]
+    if not (names and all(name.startswith(" ") for name in names)):
+        return False
+    cells = [
+        cell for row in _sample(text, separator, skips_spaces=False)[1:] for cell in row.cells[1:2] if cell
+    ]
+    return 2 * sum(cell.startswith(" ") for cell in cells) > len(cells) or not cells
 
 
 def _advice(best: _Candidate, found: list[_Candidate], names: list[str]) -> str:
@@ -90,20 +108,22 @@ def _candidates(sample: list[CsvRow], separator: str, wanted: set[str]) -> Itera
         has_its_like_above = any(
             widths[each] == width and filled[each] >= filled[index] for each in range(index)
         )
+        # An empty row sets a table apart from the notes above it, unless the next row follows one too.
+        gaps = [each.follows_an_empty_row for each in sample[index : index + 2]]
         yield _Candidate(
             row.line,
             separator,
             width,
             matches=len(wanted.intersection(map(folded, row.cells))),
             heads_a_table=filled[index] > 1 and 2 * below.count(width) > len(below),
-            may_be_data=width > 1 and has_its_like_above and not row.follows_an_empty_row,
+            may_be_data=width > 1 and has_its_like_above and gaps != [True, False],
         )
 
 
-def _sample(text: CsvText, separator: str) -> list[CsvRow]:
+def _sample(text: CsvText, separator: str, skips_spaces: bool = True) -> list[CsvRow]:
     sample: list[CsvRow] = []
     # Under a wrong separator, quotes can go wrong. Under the right one, reading the rows reports it.
-    with suppress(BrokenRow), closing(text.rows(separator, skips_spaces=True)) as rows:
+    with suppress(BrokenRow), closing(text.rows(separator, skips_spaces)) as rows:
         sample.extend(itertools.islice(rows, SAMPLE_ROWS))
     return sample
 

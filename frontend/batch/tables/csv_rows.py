@@ -2,8 +2,9 @@
 
 import csv
 import itertools
+import re
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import IO, NamedTuple
 
 from sameseed.core.errors import SetupError
@@ -27,6 +28,7 @@ class CsvText(NamedTuple):
     file: IO[bytes]
     encoding: str | None
     first_line: int = 1  # the lines above it are not parsed
+    has_quotes: bool = True  # if not, a quote is a character like any other
 
     def rows(self, separator: str, skips_spaces: bool) -> Generator[CsvRow, None, None]:
         """The rows that hold anything. `skips_spaces` drops the spaces that follow a separator."""
@@ -35,7 +37,13 @@ class CsvText(NamedTuple):
             lines = _Lines(text, self.encoding)
             deque(itertools.islice(lines, self.first_line - 1), maxlen=0)
             was_empty = False
-            reader = csv.reader(lines, delimiter=separator, skipinitialspace=skips_spaces, strict=True)
+            reader = csv.reader(
+                lines,
+                delimiter=separator,
+                quoting=csv.QUOTE_MINIMAL if self.has_quotes else csv.QUOTE_NONE,
+                skipinitialspace=skips_spaces,
+                strict=True,
+            )
             while True:
                 start = lines.begin_row()
                 try:
@@ -45,8 +53,7 @@ class CsvText(NamedTuple):
                 except csv.Error:
                     if lines.number > start:
                         raise BrokenRow(_unclosed(start)) from None
-                    # As in `"Great" film`, the quotes are part of the text.
-                    cells = lines.latest.rstrip("\r\n").split(separator)
+                    cells = list(_with_stray_quotes(lines.latest.rstrip("\r\n"), separator, skips_spaces))
                 is_empty = not any(cell.strip(PADDING + "\r") for cell in cells)
                 if not is_empty:
                     yield CsvRow(start, cells, was_empty)
@@ -84,5 +91,16 @@ class _Lines:
         return self.latest
 
 
+def _with_stray_quotes(line: str, separator: str, skips_spaces: bool) -> Iterator[str]:
+    """Split a line with a cell such as `"Great" film`. `csv` would refuse it, or else drop those quotes."""
+    mark, spaces = re.escape(separator), " *" if skips_spaces else ""
+    cell = rf'{spaces}(?:"(?P<quoted>(?:[^"]|"")*+)" *?|(?P<plain>[^{mark}]*)){mark}'
+    for match in re.finditer(cell, line + separator):
+        yield match["plain"] if match["quoted"] is None else match["quoted"].replace('""', '"')
+
+
 def _unclosed(line: int) -> str:
-    return f'a quoted cell of the row in line {line} is not closed. A quote inside such a cell is written ""'
+    return (
+        f"a quoted cell of the row in line {line} is not closed. "
+        'A quote inside such a cell is written "". If the file quotes no cells, give --no-quotes'
+    )

@@ -16,7 +16,7 @@ from sameseed.frontend.body.wire import excerpt
 
 class CsvTable(Table):
     def __init__(self, file: IO[bytes], wanted: Collection[str], options: InputOptions) -> None:
-        text = CsvText(file, options.encoding, options.header_line or 1)
+        text = CsvText(file, options.encoding, options.header_line or 1, has_quotes=not options.no_quotes)
         self._header = header = find_header(text, wanted, options)
         self._text = text._replace(first_line=header.line)
         self.schema = pa.schema([(name, pa.string()) for name in header.names])

@@ -55,12 +55,14 @@ def _open(
     is_folder = address.given != "-" and address.store.info(address.path)["type"] == "directory"
     file = None if is_folder else seekable(address, stack)
     if file is None or name.endswith(PARQUET_SUFFIXES) or _starts_with(file, PARQUET_MAGIC):
-        if options.separator or options.header_line or options.encoding:
-            raise SetupError("it is Parquet, which takes no --separator, --header-line or --encoding")
+        if options.concern_csv or options.encoding:
+            raise SetupError(
+                "it is Parquet, which takes no --separator, --header-line, --no-quotes or --encoding"
+            )
         return ParquetTable(parts_in(address, stack) if file is None else [Part(file)])
-    if options.separator or options.header_line or name.endswith(CSV_SUFFIXES):
+    if options.concern_csv or name.endswith(CSV_SUFFIXES):
         if name.endswith(JSON_SUFFIXES):
-            raise SetupError("it is JSON, which takes no --separator or --header-line")
+            raise SetupError("it is JSON, which takes no --separator, --header-line or --no-quotes")
         return CsvTable(file, templates.columns, options)
     return Records(file, max_body_bytes + ENVELOPE_CHARACTERS, options.encoding)
 

@@ -5,7 +5,7 @@ import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -58,28 +58,39 @@ class TableOutput:
         try:
             with self._address.explained(), tempfile.TemporaryFile(dir=scratch_folder) as scratch:
                 replies = Replies(results.finished_lines(), source.count, rows.reply_schema, scratch)
-                added = _unique((field.name for field in replies.fields), rows.table.schema.names, folded)
                 with self._store.open(draft, "wb") as file:
-                    self._write(file, rows.table, replies, added, source.count)
+                    notes = self._write(file, rows.table, replies, source.count)
             source.check_unchanged()  # or replies could stand beside other rows than their own
             with self._address.explained():
                 self._publish(draft)
         finally:
             with suppress(SetupError), self._address.explained():
                 self._store.rm_file(draft)
-        return list(_notes(replies, added))
+        if replies.unparsed:
+            notes.append(
+                f"{replies.unparsed:,} of the JSON replies are cut short, so their fields are empty."
+            )
+        return notes
 
-    def _write(self, file: IO[bytes], table: Table, replies: Replies, added: list[str], count: int) -> None:
-        batches = _joined(table, replies, count)
-        if self._name.endswith(PARQUET_SUFFIXES):
-            names = _unique(
-                [*table.schema.names, *added], [], str
-            )  # a CSV may repeat a name, but not Parquet
-            fields = map(pa.Field.with_name, [*table.schema, *replies.fields], names)
-            write_parquet(file, pa.schema(fields, table.schema.metadata), batches)
-        else:
-            separator = "\t" if self._name.endswith(".tsv") else table.separator
-            write_csv(file, [*table.schema.names, *added], batches, separator)
+    def _write(self, file: IO[bytes], table: Table, replies: Replies, count: int) -> list[str]:
+        is_parquet = self._name.endswith(PARQUET_SUFFIXES)
+        fields, batches = [*table.schema, *replies.fields], _joined(table, replies, count)
+        # A CSV may repeat a name, but Parquet may not.
+        names = _unique(table.schema.names, [], str) if is_parquet else table.schema.names
+        names += _unique([field.name for field in replies.fields], names, folded)
+        notes = [
+            f"The name {field.name!r} is taken, so that column is {name!r}."
+            for field, name in zip(fields, names, strict=True)
+            if name != field.name
+        ]
+        separator = "\t" if self._name.endswith(".tsv") else table.separator
+        if is_parquet:
+            write_parquet(
+                file, pa.schema(map(pa.Field.with_name, fields, names), table.schema.metadata), batches
+            )
+        elif guarded := write_csv(file, names, batches, separator):
+            notes.append(f"A ' is put before {guarded:,} of the cells, so that they cannot run as formulas.")
+        return notes
 
     def _publish(self, draft: str) -> None:
         """The receipt goes first, so that a run killed at any point leaves a table that has one."""
@@ -118,19 +129,14 @@ def _joined(table: Table, replies: Replies, count: int) -> Iterator[pa.RecordBat
             return
 
 
-def _unique(names: Iterable[str], others: Iterable[str], key: Callable[[str], str]) -> list[str]:
-    """A name that is taken becomes `name_2`, or `name_3` and so on."""
-    taken, unique = set(map(key, others)), []
+def _unique(names: list[str], others: list[str], key: Callable[[str], str]) -> list[str]:
+    """A name that is taken becomes `name_2`, or `name_3` and so on, but never one of the other names."""
+    taken, reserved, unique = set(map(key, others)), set(map(key, [*others, *names])), []
     for name in names:
-        choices = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-        unique.append(next(choice for choice in choices if key(choice) not in taken))
+        choices = (f"{name}_{number}" for number in itertools.count(2))
+        unique.append(
+            next(each for each in choices if key(each) not in reserved) if key(name) in taken else name
+        )
         taken.add(key(unique[-1]))
+        reserved.add(key(unique[-1]))
     return unique
-
-
-def _notes(replies: Replies, added: list[str]) -> Iterator[str]:
-    for field, name in zip(replies.fields, added, strict=True):
-        if name != field.name:
-            yield f"The name {field.name!r} is taken, so that column is {name!r}."
-    if replies.unparsed:
-        yield f"{replies.unparsed:,} of the JSON replies are cut short, so their fields are empty."

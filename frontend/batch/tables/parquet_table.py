@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from sameseed.core.errors import SetupError
 from sameseed.frontend.batch.addresses import Address
+from sameseed.frontend.batch.tables.parquet_schema import merged, with_metadata_of, with_text_columns
 from sameseed.frontend.batch.tables.table import BATCH_BYTES, BATCH_ROWS, Row, Table
 from sameseed.frontend.batch.tables.values import values_of
 
@@ -31,10 +32,19 @@ class Part(NamedTuple):
         pairs = (folder.split("=", 1) for folder in self.name.split("/")[:-1] if "=" in folder)
         return {unquote(name): None if value == NULL_PARTITION else unquote(value) for name, value in pairs}
 
+    def stored_schema(self) -> pa.Schema:
+        with self.opened() as file:
+            return file.schema_arrow
+
     @contextmanager
     def opened(self) -> Iterator[pq.ParquetFile]:
         try:
-            with pq.ParquetFile(self.file, buffer_size=READ_BUFFER_BYTES, pre_buffer=False) as file:
+            with pq.ParquetFile(
+                self.file,
+                buffer_size=READ_BUFFER_BYTES,
+                pre_buffer=False,
+                coerce_int96_timestamp_unit="us",  # Spark's unit. In nanoseconds, 9999-12-31 becomes 1816.
+            ) as file:
                 yield file
         except (pa.ArrowException, OSError) as error:
             raise SetupError(f"{self.name or 'it'} cannot be read as Parquet: {error}") from None
@@ -45,15 +55,16 @@ class ParquetTable(Table):
 
     def __init__(self, parts: list[Part]) -> None:
         self._parts = parts
-        schemas = (_schema_of(part) for part in parts)
-        self.schema = next(schemas)
-        if len(set(self.schema.names)) < len(self.schema):
+        first = parts[0].stored_schema()
+        if len(set(first.names)) < len(first):
             raise SetupError("two of its columns have the same name")
-        for part, schema in zip(parts[1:], schemas, strict=True):
+        schema = with_text_columns(first, parts[0].partition)
+        for part in parts[1:]:
             try:
-                self.schema = _merged(self.schema, schema)
+                schema = merged(schema, with_text_columns(part.stored_schema(), part.partition))
             except pa.ArrowException as error:
                 raise SetupError(f"{part.name} does not match the files before it: {error}") from None
+        self.schema = with_metadata_of(first, schema)
 
     def rows(self, columns: Collection[int]) -> Iterator[Row]:
         number = 0
@@ -90,23 +101,6 @@ def _is_data(name: str) -> bool:
     """Spark and its kin keep their own files under names such as `_temporary`."""
     is_hidden = any(each.startswith((".", "_")) and "=" not in each for each in PurePosixPath(name).parts)
     return name.lower().endswith(PARQUET_SUFFIXES) and not is_hidden
-
-
-def _schema_of(part: Part) -> pa.Schema:
-    with part.opened() as file:
-        schema = file.schema_arrow
-    for name in part.partition:
-        if name not in schema.names:
-            schema = schema.append(pa.field(name, pa.string()))
-    return schema
-
-
-def _merged(first: pa.Schema, second: pa.Schema) -> pa.Schema:
-    """A column that one of them lacks is null there."""
-    merged = pa.unify_schemas([first, second], promote_options="permissive")
-    in_both = set(first.names) & set(second.names)
-    fields = [field if field.name in in_both else field.with_nullable(True) for field in merged]
-    return pa.schema(fields, merged.metadata)
 
 
 def _rows_in_a_batch(file: pq.ParquetFile) -> int:

@@ -36,6 +36,9 @@ class Replies:
         self._own = {name: _column_like(example) for name, example in COLUMNS.items()}
         self._own |= {name: JsonColumn() for name in OPTIONAL_COLUMNS}
         self._fields = defaultdict(JsonColumn, _declared_fields(schema or {}))
+        self._places = dict.fromkeys(
+            self._fields, (0, 0)
+        )  # each field's first row, and its place in that reply
         self.unparsed = 0  # replies that begin a JSON object and do not finish it
         for data in results:
             number, own = _read(data)
@@ -44,21 +47,20 @@ class Replies:
         if -1 in self._offsets:
             raise SetupError("some of its results are gone. Run the same command again")
         self._own = {name: column for name, column in self._own.items() if column.kinds}
+        # So that the columns' order does not depend on which row finished first.
+        self._field_names = sorted(self._fields, key=self._places.__getitem__)
 
     @property
     def fields(self) -> list[pa.Field]:
-        columns = [*self._own.items(), *self._fields.items()]
-        return [pa.field(name, column.arrow_type) for name, column in columns]
+        own = [pa.field(name, column.arrow_type) for name, column in self._own.items()]
+        return own + [pa.field(name, self._fields[name].arrow_type) for name in self._field_names]
 
     def arrays(self, start: int, count: int) -> list[pa.Array]:
         """The columns of `fields`, for `count` rows from the index `start`."""
         rows = [self._load(offset) for offset in self._offsets[start : start + count]]
         return [
             *(column.array([own.get(name) for own, _ in rows]) for name, column in self._own.items()),
-            *(
-                column.array([fields.get(name) for _, fields in rows])
-                for name, column in self._fields.items()
-            ),
+            *(self._fields[name].array([each.get(name) for _, each in rows]) for name in self._field_names),
         ]
 
     def _fields_of(self, reply: str | None) -> Json:
@@ -73,9 +75,10 @@ class Replies:
     def _keep(self, number: int, own: Json, fields: Json) -> None:
         for name, value in own.items():
             self._own[name].add(value)
-        for name, value in fields.items():
+        for index, (name, value) in enumerate(fields.items()):
             if name in self._fields or len(self._fields) < MAX_FIELDS:  # the model may invent keys for ever
                 self._fields[name].add(value)
+                self._places[name] = min(self._places.get(name, (number, index)), (number, index))
         self._offsets[number - 1] = self._scratch.tell()
         self._scratch.write(msgspec.json.encode((own, fields)) + b"\n")
 

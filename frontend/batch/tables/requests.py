@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,11 +14,12 @@ from sameseed.frontend.batch.tables.json_table import JsonTable
 from sameseed.frontend.batch.tables.table import Row, Table
 from sameseed.frontend.batch.tables.template import ESCAPE_ADVICE, Template
 from sameseed.frontend.batch.tables.values import as_text, is_empty
-from sameseed.frontend.body.wire import Json
+from sameseed.frontend.body.wire import Json, excerpt
 from sameseed.frontend.dialects.chat import Chat
 from sameseed.frontend.dialects.completions import Completions
 
 PROMPT_COLUMNS = ("messages", "prompt")
+OTHER_ROUTE = re.compile(r"/generate$|/v1/(?!(chat/)?completions)")
 REQUEST_FIELDS = {
     *Chat.aliases,
     *(name for each in (*Chat.body_types, *Completions.body_types) for name in each.__struct_fields__),
@@ -117,7 +119,7 @@ def _request_columns(table: Table) -> dict[str, int]:
     """Without a template, the columns that make the request."""
     found = {name: index for name in PROMPT_COLUMNS if (index := table.find(name)) is not None}
     if isinstance(table, JsonTable):  # it may be a file of requests, whose lines keep their own settings
-        own = {*REQUEST_FIELDS, "custom_id", *(["body"] if table.has_objects_in("body") else [])}
+        own = {*REQUEST_FIELDS, "custom_id", "url", *(["body"] if table.has_objects_in("body") else [])}
         found |= {name: index for index, name in enumerate(table.schema.names) if name in own}
     if not found.keys() & {*PROMPT_COLUMNS, "body"}:
         raise table.lacks(
@@ -129,6 +131,8 @@ def _request_columns(table: Table) -> dict[str, int]:
 def _own_request(cells: Json) -> Json:
     """The request of a row that holds its own prompt or messages."""
     body = {name: value for name, value in cells.items() if value is not None}
+    if OTHER_ROUTE.match(url := as_text(body.pop("url", None))):
+        raise RequestError(f"A row is a chat or a completion, and cannot go to {excerpt(url)}.", "url")
     inner = body.pop("body", None)
     if isinstance(inner, dict) and not body.keys() & PROMPT_COLUMNS:  # an OpenAI batch line
         body = inner

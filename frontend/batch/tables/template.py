@@ -8,7 +8,8 @@ from pathlib import Path
 from sameseed.core.errors import SetupError
 
 BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
-FILE_NAME = re.compile(r"[^\s{}]+\.(txt|md)", re.IGNORECASE)
+# Text that looks like a path is taken for one, or a mistyped path would go to the model.
+FILE_NAME = re.compile(r"[^\s{}]+\.(txt|md)|[\w./~-]+\.[a-z]\w*", re.IGNORECASE | re.ASCII)
 ESCAPE_ADVICE = "For a brace that is only text, write {{ or }}"
 
 
@@ -23,6 +24,8 @@ class Template:
             self._texts[-1] += self.text[end : match.start()]
             end = match.end()
             if match[1] is not None:
+                if not match[1].strip():  # it would name the index that pandas saves without a name
+                    raise SetupError(f"{flag} has {{}} without a name at character {end}. {ESCAPE_ADVICE}.")
                 self.names.append(match[1])
                 self._texts.append("")
             elif len(match[0]) == 2:

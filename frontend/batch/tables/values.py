@@ -38,6 +38,10 @@ def values_of(column: pa.Array) -> list[Any]:
         column = column.cast(pa.string()).cast(pa.float64())
     elif pa.types.is_timestamp(column.type) or pa.types.is_time(column.type):  # Python has no nanoseconds
         column = pc.replace_substring_regex(column.cast(pa.string()), r"\.0+($|[Z+-])", r"\1")
+    elif (
+        pa.types.is_duration(column.type) and column.type.unit == "ns"
+    ):  # or pandas would write it, if installed
+        column = column.cast(pa.duration("us"), safe=False)
     values: list[Any] = column.to_pylist()
     return values
 

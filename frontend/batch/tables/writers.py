@@ -19,11 +19,13 @@ FORMULA_START = re.compile(r"[\s\0]*[=+\-@＝＋－＠]")
 SIGNED_NUMBER = re.compile(r" *[+-](\.?[0-9][0-9.,]*([eE][+-]?[0-9]+)?%?)? *")  # or a lone sign
 
 
-def write_csv(file: IO[bytes], names: list[str], batches: Iterable[pa.RecordBatch], separator: str) -> None:
+def write_csv(file: IO[bytes], names: list[str], batches: Iterable[pa.RecordBatch], separator: str) -> int:
+    """Returns how many cells got an apostrophe."""
     file.write(codecs.BOM_UTF8)  # or Excel reads the file in the system's old code page
-    file.write(_as_csv([names], separator))
+    guarded = _write_rows(file, [names], separator)
     for batch in batches:
-        file.write(_as_csv(zip(*map(values_of, batch.columns), strict=True), separator))
+        guarded += _write_rows(file, zip(*map(values_of, batch.columns), strict=True), separator)
+    return guarded
 
 
 def write_parquet(file: IO[bytes], schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
@@ -38,18 +40,24 @@ def write_parquet(file: IO[bytes], schema: pa.Schema, batches: Iterable[pa.Recor
             writer.write_table(pa.Table.from_batches(group))
 
 
-def _as_csv(rows: Iterable[Iterable[Any]], separator: str) -> bytes:
+def _write_rows(file: IO[bytes], rows: Iterable[Iterable[Any]], separator: str) -> int:
+    text, guarded = io.StringIO(newline=""), 0
     # All text is quoted, since a spreadsheet may split at several separators, and so start a cell anywhere.
-    text = io.StringIO(newline="")
-    csv.writer(text, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC).writerows(
-        map(_cell, row) for row in rows
-    )
-    return text.getvalue().encode()
+    writer = csv.writer(text, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC)
+    for row in rows:
+        cells = list(map(_cell, row))
+        for index, cell in enumerate(cells):
+            if _is_formula(cell):
+                cells[index] = f"'{cell}"
+                guarded += 1
+        writer.writerow(cells)
+    file.write(text.getvalue().encode())
+    return guarded
 
 
 def _cell(value: Any) -> str | int:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-    if type(value) is int:
-        return value
-    text = as_text(value)
-    return f"'{text}" if FORMULA_START.match(text) and not SIGNED_NUMBER.fullmatch(text) else text
+    return value if type(value) is int else as_text(value)
+
+
+def _is_formula(cell: str | int) -> bool:
+    return isinstance(cell, str) and bool(FORMULA_START.match(cell)) and not SIGNED_NUMBER.fullmatch(cell)

@@ -69,6 +69,7 @@ def test_a_file_of_the_wrong_kind_is_explained(sameseed, tmp_path):
         (["in", "out", "--system", "Hi", "--prompt-template", "{a}"], "takes no --template or --system"),
         (["in", "out", "--separator", "ab"], "--separator must be tab or one character"),
         (["in", "out", "--header-line", "9"], "line 9 holds no header"),
+        (["in", "out", "--no-quotes"], """Its columns are '{"prompt": "a"}'"""),
         (["in", "out", "--encoding", "hex"], "--encoding 'hex' is unknown"),
         (["in", "out", "--limit", "0"], "--limit"),
         (["in", "out.xlsx"], "workbooks are not written"),

@@ -32,6 +32,7 @@ FORMS = {
     "cr": CLEAN.replace("\n", "\r"),
     "no final newline": CLEAN.rstrip("\n"),
     "empty rows": "\n" + saved(lineterminator="\n\n , \n") + ",,\n\x1a",
+    "an empty row after each": saved(lineterminator="\r\r\n"),
     "a title": "Tickets\n" + CLEAN,
     "a padded title": "Tickets;\n;\n" + saved(delimiter=";"),
     "a title that is a column's name": "Text,\n,\n" + CLEAN,
@@ -40,6 +41,7 @@ FORMS = {
     "a line for excel": "sep=;\n" + saved(delimiter=";"),
     "other names": saved([[" ID", "Text\xa0"], *ROWS[1:]]),
     "spaces after separators": saved(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "spaces before separators": saved([ROWS[0]]) + '"007" ,"Hello, café; 第五项" \n' + saved(ROWS[2:]),
     "empty columns": saved([[*row, "", ""] for row in ROWS]),
     "another order": saved([row[::-1] for row in ROWS]),
     "gzip": gzip.compress(CLEAN.encode()),
@@ -64,6 +66,7 @@ def test_every_form_of_a_file_gives_the_same_replies(columns_from, form):
         ),
         ("id|text\n1|café\n", r"columns are 'id\|text'.* --separator", {"separator": "|"}),
         ("text,a\ttext\n1,2\tcafé\n", "several ways. Give --separator ',' or tab", {"separator": "tab"}),
+        ('id\ttext\n"1\tcafé\n', "line 2 is not closed.* give --no-quotes", {"no_quotes": True}),
         ("Tickets, March\nid,text\n1,café\n", "give --header-line 2", {"header_line": 2}),
         ('"Tickets\n' * 60 + "id,text\n1,café\n", "row in line 1 is not closed", {"header_line": 61}),
     ],
@@ -81,6 +84,8 @@ def test_a_file_that_is_unclear_is_refused_until_a_flag_settles_it(columns_from,
         ("\n\n", "it is empty"),
         ("id,text\n", "holds no requests"),
         ("id,body,kind\n1,Hello,text\n2,Bye,mail\n", "no column 'text'.* columns are 'id', 'body', 'kind'"),
+        ("id,kind\n\n1,mail\n\n2,text\n\n3,mail\n", "no column 'text'.* columns are 'id', 'kind'"),
+        ('id,body\n1,"Title\nText\nHello"\n2,Bye\n', "no column 'text'.* columns are 'id', 'body'"),
         ("Tickets\nid;texts\n1;a\n", r"Did you mean texts\? Its columns are 'id', 'texts'\. .* line 2"),
         ("Text,TEXT\na,b\n", "columns 1 and 2 are both 'text'"),
         ('id,text\n1,"open\n2,b\n3,"c"\n', "row in line 2 is not closed"),
@@ -116,6 +121,25 @@ def test_a_file_of_one_column_is_not_split(columns_from):
 def test_quotes_that_do_not_enclose_a_cell_are_text(columns_from):
     found = columns_from('text\tstars\n"Great" film\t5\nA 5" disk\t1\n', "in.tsv")
     assert (found["reply"], found["stars"]) == (['"Great" film', 'A 5" disk'], ["5", "1"])
+
+
+def test_a_stray_quote_leaves_the_other_cells_of_its_row_as_they_are(columns_from):
+    found = columns_from('id,text,note,last\n"1","Great" film,"a, ""b""",\n')
+    assert [found[name] for name in ("id", "text", "note", "last")] == [
+        ["1"],
+        ['"Great" film'],
+        ['a, "b"'],
+        [""],
+    ]
+
+
+def test_without_quoting_every_line_is_a_row(columns_from):
+    found = columns_from('id\ttext\n1\t"Hello\n2\t"Bye"\n3\t5"\n', "in.tsv", no_quotes=True)
+    assert found["reply"] == ['"Hello', '"Bye"', '5"']
+
+
+def test_a_stray_space_in_the_header_takes_none_from_the_cells(columns_from):
+    assert columns_from("id, text\n1,  indented\n2,plain\n")["reply"] == ["  indented", "plain"]
 
 
 def test_the_exact_name_wins_and_a_long_cell_is_read(columns_from):

@@ -46,12 +46,17 @@ def test_a_bad_row_fails_alone_and_a_missing_key_is_empty(json_columns_from):
 
 def test_requests_keep_their_own_settings_and_other_keys_are_only_columns(json_columns_from):
     lines = [
-        {"prompt": "a\r\n", "seed": 1, "topic": "x"},
-        {"custom_id": "b", "body": {"messages": [{"role": "user", "content": "b"}], "seed": 2}},
+        {"prompt": "a\r\n", "seed": 1, "topic": "x", "url": "/pages/1"},
+        {
+            "custom_id": "b",
+            "url": "/v1/chat/completions",
+            "body": {"messages": [{"role": "user", "content": "b"}], "seed": 2},
+        },
         {"prompt": '{"c": 1}', "response_format": {"type": "json_object"}},
         {"prompt": "d", "n": 2},
         {"prompt": ["e", "f"]},
         {"input": "g"},
+        {"url": "/v1/messages", "system": "h", "messages": [{"role": "user", "content": "i"}]},
     ]
     found = json_columns_from(jsonl(lines), template=None, echo=(echo := Echo()))
     assert echo.prompts == found["reply"][:3] == ["a\r\n", "b", '{"c": 1}']
@@ -60,6 +65,7 @@ def test_requests_keep_their_own_settings_and_other_keys_are_only_columns(json_c
         "Line 4: A row has room for one reply, so n must be 1.",
         "Line 5: A row has room for one reply, so prompt must be one prompt.",
         "Line 6: The row has no prompt and no messages.",
+        'Line 7: A row is a chat or a completion, and cannot go to "/v1/messages".',
     ]
 
 

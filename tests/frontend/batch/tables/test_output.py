@@ -47,7 +47,8 @@ def test_no_cell_of_a_csv_can_become_a_formula(job):
     formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t=1", "\n=1", "＝1", "-e5", "- a list"]
     harmless = ["-5", "+1.5", "-1,234.5", "-1e-3", "-5%", "-", "a=b", "a;=1"]
     Path("in.jsonl").write_text(jsonl({"text": text, "=name": -1} for text in formulas + harmless))
-    job("in.jsonl", "out.csv")
+    tally = job("in.jsonl", "out.csv")
+    assert f"A ' is put before {2 * len(formulas) + 1} of the cells" in tally.summary()
     found = as_text("out.csv")
     assert list(found["text"]) == list(found["reply"]) == [f"'{each}" for each in formulas] + harmless
     assert set(found["'=name"]) == {"-1"}
@@ -67,10 +68,14 @@ def test_the_separator_is_the_one_that_the_users_spreadsheet_expects(job, read, 
 
 
 def test_no_name_is_overwritten(job):
-    Path("in.csv").write_text('text,Reply,reply_2,x,x\n"{""text"": 1, ""error"": 2}",a,b,c,d\n')
+    Path("in.csv").write_text('text,Reply,reply_2,x,x,x_2\n"{""text"": 1, ""error"": 2}",a,b,c,d,e\n')
     tally = job("in.csv", "out.parquet", defaults={"response_format": {"type": "json_object"}})
     (row,) = pq.read_table("out.parquet").to_pylist()
-    assert row.items() >= {"Reply": "a", "reply_2": "b", "x": "c", "x_2": "d", "reply_3": row["text"]}.items()
+    assert [row[name] for name in ("Reply", "reply_2", "x", "x_3", "x_2", "reply_3")] == [
+        *"abcde",
+        row["text"],
+    ]
+    assert "The name 'x' is taken, so that column is 'x_3'." in tally.summary()
     assert (row["text_2"], row["error"], row["error_2"]) == (1, None, 2)
     assert "The name 'reply' is taken, so that column is 'reply_3'." in tally.summary()
 
@@ -98,6 +103,15 @@ def test_the_fields_of_a_json_reply_become_columns(job, defaults):
         ("sure", "bool"),
     ]
     assert "1 of the JSON replies are cut short" in tally.summary()
+
+
+def test_the_fields_are_in_the_order_of_the_rows_whichever_finishes_first(json_columns_from):
+    def backwards(lines, tally, *_):
+        Echo()(reversed(list(lines)), tally)
+
+    rows = jsonl({"text": reply} for reply in ['{"b": 1, "a": 2}', '{"c": 3, "a": 4}'])
+    found = json_columns_from(rows, echo=backwards, defaults={"response_format": {"type": "json_object"}})
+    assert list(found.items())[-3:] == [("b", [1, None]), ("a", [2, 4]), ("c", [None, 3])]
 
 
 def test_without_a_json_format_a_reply_stays_one_column(json_columns_from):

@@ -48,6 +48,7 @@ def test_every_type_and_the_index_come_back_from_pandas_as_they_were(job):
         (pa.array([datetime.date(2024, 1, 2)]), "2024-01-02"),
         (pa.array([10**9], pa.timestamp("ns")), "1970-01-01 00:00:01"),
         (pa.array([1], pa.timestamp("ns", "UTC")), "1970-01-01 00:00:00.000000001Z"),
+        (pa.array([90 * 10**9], pa.duration("ns")), "0:01:30"),
         (pa.array([{"tags": ["é"]}]), '{"tags":["é"]}'),
         (pa.array(["é".encode()]), "é"),
         (pa.array([b"\xff"]), "/w=="),
@@ -73,6 +74,32 @@ def test_a_folder_is_one_table_with_the_columns_of_its_paths(job, tmp_path, stor
     assert (found["text"], found["stars"]) == (list("abcd"), [1, 2, None, 2**40])
     assert found["shop"] == found["reply"] == ["007", "007", None, "a/b"]
     assert found["error"][2] == "Row 3: The row has nothing in 'shop'."
+
+
+def test_pandas_reads_the_output_of_a_folder_whose_files_differ(job):
+    for shop, price in ((1, pd.array([1] * 100, "Int64")), (2, [0.5] * 100)):
+        kinds = pd.Categorical(f"{shop} {number}" for number in range(100))
+        frame = pd.DataFrame({"text": "a", "kind": kinds, "price": price, "shop": pd.array([shop] * 100)})
+        frame.to_parquet("in", partition_cols=["shop"])
+    job("in", "out.parquet")
+    found = pd.read_parquet("out.parquet")
+    assert list(found["kind"]) == [f"{shop} {number}" for shop in (1, 2) for number in range(100)]
+    assert (list(found["price"][99:101]), list(found["shop"][99:101])) == ([1, 0.5], ["1", "2"])
+
+
+def test_pandas_reads_the_output_if_the_inputs_columns_were_numbered(job):
+    pd.DataFrame([["a", "b"]]).to_parquet("in.parquet")
+    job("in.parquet", "out.parquet", template="{1}")
+    assert list(pd.read_parquet("out.parquet").loc[0, ["0", "1", "reply"]]) == ["a", "b", "b"]
+
+
+def test_sparks_timestamps_are_kept_and_its_list_of_columns_is_not(job):
+    never, key = datetime.datetime.fromisoformat("9999-12-31"), b"org.apache.spark.sql.parquet.row.metadata"
+    table = pa.table({"text": ["a"], "until": [never]}, metadata={key: "{}"})
+    pq.write_table(table, "in.parquet", use_deprecated_int96_timestamps=True)
+    job("in.parquet", "out.parquet")
+    assert pq.read_table("out.parquet")["until"].to_pylist() == [never]
+    assert key not in pq.read_metadata("out.parquet").metadata
 
 
 def test_a_folder_may_hold_links_as_the_hubs_cache_does(job):

@@ -39,7 +39,7 @@ def request_for(job):
         ({"a.b": "x", "0": "y", "c: d": "z"}, {"template": "{a.b}{0}{ C: D }"}, (CHAT, chat(user="xyz"))),
         ({"a": "x"}, {"template": "{a}" + "y" * 5000}, (CHAT, chat(user="x" + "y" * 5000))),
         ({"Prompt": "x", "seed": 1}, {}, (COMPLETIONS, {"prompt": "x"})),
-        ({"prompt": "x"}, {"system": "y"}, (CHAT, chat(system="y", user="x"))),
+        ({"prompt": "x"}, {"system": "/no_think"}, (CHAT, chat(system="/no_think", user="x"))),
         (
             {"messages": '[{"role": "user", "content": "x"}]'},
             {"system": "y"},
@@ -73,6 +73,8 @@ def test_a_template_file_is_read_as_an_editor_saves_it(request_for):
         ("{text} }", "lone } at character 8"),
         ("{{text}}", "names no column"),
         ("missing.txt", "file 'missing.txt' cannot be read"),
+        ("prompts/label.j2", "file 'prompts/label.j2' cannot be read"),
+        ("{text} or {}", "{} without a name at character 12"),
         ("caf\udce9 {text}", "is not UTF-8"),
         (None, "no column prompt or messages. Its columns are 'id', 'text'"),
     ],
