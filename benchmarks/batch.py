@@ -39,12 +39,12 @@ Rows = list[dict[str, object]]
 
 # Twice a CPU engine's slots, so that finished lines must be replaced.
 REQUESTS = replace(WORKLOADS["batch"], clients=64)
-TABLE = replace(REQUESTS, prompt_tokens=64, reply_tokens=64)
+TABLE = replace(REQUESTS, prompt_tokens=32, reply_tokens=32)
 TEMPLATE = "Label this ticket: {text}"
 WORDS = ["the", "order", "came", "late", "and", "my", "card", "was", "charged", "twice", "so", "refund"]
 
 CLUSTER_ROWS, FILE_ROWS = 2_000, 100_000
-FORMATS = [("csv", "csv"), ("parquet", "parquet"), ("jsonl", "parquet"), ("jsonl", "jsonl")]
+FORMATS = [("csv", "parquet"), ("parquet", "csv"), ("jsonl", "jsonl")]  # each reader and each writer
 CONSTANT_REPLY = {
     "choices": [{"message": {"content": "A late order."}, "finish_reason": "stop", "seed": 7}],
     "usage": {"prompt_tokens": 64, "completion_tokens": 4},
@@ -110,8 +110,6 @@ def memory(model: str) -> dict[str, Figures]:
 
     def peak(source: str, output: str, count: int) -> int:
         rows, options = _tickets(count), InputOptions(template=TEMPLATE, id_column="id")
-        if output == "jsonl":
-            rows, options = [{"custom_id": row["id"], "prompt": row["text"]} for row in rows], InputOptions()
         spawn = multiprocessing.get_context("spawn")
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn) as fresh_process:
             files = _files(folder, rows, source, output)
