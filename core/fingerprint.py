@@ -57,8 +57,11 @@ def derived(base: str, digest: str | None) -> str:
     return base if digest is None else f"fp_{hashlib.sha256(f'{base} {digest}'.encode()).hexdigest()[:12]}"
 
 
-def check_expected(settings: Settings, found: str) -> None:
-    if settings.expect_fingerprint not in (None, found):
+def check_expected(settings: Settings, base: str, adapter: str | None = None) -> None:
+    """If the served model is an adapter, the check waits for the call that brings its digest."""
+    if settings.names[0] in settings.adapters and adapter is None:
+        return
+    if settings.expect_fingerprint not in (None, found := derived(base, adapter)):
         raise SetupError(
             f"system_fingerprint is {found}, but expect_fingerprint is {settings.expect_fingerprint}. "
             "The model, a setting, the device or a library has changed in a way that can change replies."

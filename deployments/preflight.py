@@ -51,7 +51,7 @@ def check_model(settings: Settings, *, weights: bool) -> Checkpoint:
         _check_shards(settings, checkpoint)
     if weights:
         read_keys(settings)  # replicas on this machine will read the same file
-        open_checkpoint(settings.model, checkpoint.revision, weights=True)
+        open_checkpoint(checkpoint.name, checkpoint.revision, weights=True)
     return checkpoint
 
 

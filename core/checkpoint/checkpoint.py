@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from sameseed.core.checkpoint import files
+from sameseed.core.checkpoint.adapter import ADAPTER_WEIGHTS
 from sameseed.core.checkpoint.families import FAMILIES, check_supported
 from sameseed.core.checkpoint.fields import (
     ArchitectureFields,
@@ -43,6 +44,7 @@ class Checkpoint:
     revision: str  # the hub's commit, or a hash of a folder's content
     config: Json = field(repr=False, compare=False)
     generation: GenerationConfig = field(repr=False, compare=False)
+    adapter: Path | None = field(default=None, kw_only=True)  # what was opened, if this is only its base
 
     @property
     def identity(self) -> str:
@@ -65,7 +67,6 @@ class Checkpoint:
         names = _weight_names(self.folder)
         for name in names:
             if not (self.folder / name).is_file():
-                _refuse_an_adapter(self.name, self.folder)
                 _refuse_a_choice_of_gguf(self.name, self.folder.glob("*.gguf"))
                 if name == files.WEIGHTS:
                     raise SetupError(
@@ -138,12 +139,22 @@ class Checkpoint:
         return load_pretrained(self.folder, self.config.get("model_type") or "")
 
 
+class OnlyAnAdapter(SetupError):
+    """The folder holds a PEFT adapter, and no weights of a whole model."""
+
+    def __init__(self, folder: Path, revision: str | None) -> None:
+        super().__init__(f"{folder} is a PEFT adapter, not a whole model")
+        self.folder, self.base_revision = folder, revision
+
+
 def open_folder(model: str, revision: str | None, weights: bool) -> Checkpoint:
     """A model as transformers saves it, on disk or on the hub."""
     path = os.path.expanduser(model)  # noqa: PTH111
     is_folder = os.path.isdir(path)  # noqa: PTH112
     if is_folder:
         folder = Path(path).resolve()
+        if _is_only_an_adapter(folder, (each.name for each in folder.glob("model.*"))):
+            raise OnlyAnAdapter(folder, revision)
         found = _hash_folder(folder)
         if revision not in (None, found):
             raise SetupError(f"revision {revision!r} is not that of the files in {model!r}, which is {found}")
@@ -156,7 +167,6 @@ def open_folder(model: str, revision: str | None, weights: bool) -> Checkpoint:
         found = folder.name
     config = read_json(folder / files.CONFIG)
     if not config:
-        _refuse_an_adapter(model, folder)
         _refuse_a_choice_of_gguf(model, folder.glob("*.gguf"))
         raise SetupError(f"model {model!r} has no config.json")
     checked(config, ConfigFields, folder / files.CONFIG)
@@ -180,6 +190,9 @@ def _download(model: str, revision: str | None) -> Path:
 
     folder = fetch(model, revision, (*files.SMALL_FILES, files.MODELOPT_CONFIG), can_start)
     listed = file_sizes(model, folder)
+    if _is_only_an_adapter(folder, listed):
+        fetch(model, folder.name, [ADAPTER_WEIGHTS], lambda _: (folder / ADAPTER_WEIGHTS).is_file())
+        raise OnlyAnAdapter(folder, None)
     if not any(name.endswith(".safetensors") for name in listed):
         _refuse_a_choice_of_gguf(model, [f"{model}:{name}" for name in listed if name.endswith(".gguf")])
     if not files.has_tokenizer(folder):
@@ -194,13 +207,9 @@ def _download_weights(model: str, folder: Path) -> None:
         fetch(model, folder.name, missing, lambda _: False)
 
 
-def _refuse_an_adapter(model: str, folder: Path) -> None:
-    if adapter := read_json(folder / files.ADAPTER_CONFIG):
-        base = adapter.get("base_model_name_or_path")
-        raise SetupError(
-            f"{model!r} is a PEFT adapter, not a whole model ({files.ADAPTER_CONFIG} gives its base as "
-            f"{base!r}): {_HOW_TO_MERGE}"
-        )
+def _is_only_an_adapter(folder: Path, names: Iterable[str]) -> bool:
+    has_weights = not {files.WEIGHTS, files.WEIGHT_INDEX}.isdisjoint(names)
+    return (folder / files.ADAPTER_CONFIG).exists() and not has_weights
 
 
 def _refuse_a_choice_of_gguf(model: str, choices: Iterable[Path | str]) -> None:

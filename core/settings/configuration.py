@@ -140,6 +140,8 @@ def _refuse_contradictions(settings: Settings) -> None:
         raise SetupError("reasoning_start and reasoning_end must be given together.")
     if settings.kernels == "numba" and settings.device == "cuda":
         raise SetupError("kernels numba run on the CPU, not on device cuda.")
+    if taken := [name for name in settings.names if name in settings.adapters]:
+        raise SetupError(f"adapters has the name {taken[0]!r}, which is the served model's.")
     if settings.metrics_port == settings.port:
         raise SetupError(f"metrics_port and port are both {settings.port}.")
 

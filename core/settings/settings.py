@@ -202,3 +202,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Bad words in one request."""
     max_string_bytes: Annotated[Positive, LIMITS, ANYWHERE] = 1024
     """Bytes in one stop string or bad word."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The served model's names. The first answers a request that gives none."""
+        return self.served_model_name or (self.model,)

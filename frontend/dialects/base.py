@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from sameseed.core.errors import RequestError
 from sameseed.frontend.body.fields import Fields
@@ -43,6 +44,7 @@ class Dialect(ABC):
             fields.lift(self.nested_field)
         fields.rename(self.aliases)
         self._read(fields)
+        self.query = replace(self.query, adapter=self._adapter())
         if self.query.options.structured_outputs and not self.query.options.response_format:
             # The engine's errors name `response_format` for any grammar.
             fields.record_spelling("response_format", "structured_outputs")
@@ -80,6 +82,9 @@ class Dialect(ABC):
     @staticmethod
     def error_body(error: RequestError) -> Json:
         return error_body(error)
+
+    def _adapter(self) -> str | None:
+        return self.model.adapter_of(self.delivery.model)
 
     def _take_delivery(self, fields: Fields) -> None:
         self.delivery = fields.take(Delivery)

@@ -44,7 +44,7 @@ class Messages(Dialect):
     def _read(self, fields: Fields) -> None:
         self.delivery = fields.take(Delivery)
         # Agents ask for Anthropic's models by name, for side tasks even when they are told of another.
-        if (self.delivery.model or "").startswith("claude-") and self.delivery.model not in self.model.names:
+        if (name := self.delivery.model or "").startswith("claude-") and name not in self.model.all_names:
             self.delivery = replace(self.delivery, model=None)
         self.model.resolve_name(self.delivery.model)
         body = fields.take(MessagesBody)

@@ -30,6 +30,7 @@ _ALIASES = ALIASES | {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "sampling_seed": "seed",
+    "lora_path": "model",  # despite its name, it holds the name of a loaded adapter
     "no_stop_trim": "include_stop_str_in_output",
 }
 

@@ -65,6 +65,20 @@ class Triton(Dialect):
         refuse_options(options, "n", "logprobs", "prompt_logprobs")
         self.query = Query([self._body.text_input], self._with_guide(self._with_end(options)), "text_input")
 
+    @property
+    def model_name(self) -> str:
+        """The path names the model. Under a stock name, the body may."""
+        return super().model_name if self._is_stock(self._name) else self._name
+
+    def _is_stock(self, name: str) -> bool:
+        return name in _STOCK_NAMES and name not in self.model.all_names
+
+    def _adapter(self) -> str | None:
+        adapter, in_body = self.model.adapter_of(self.model_name, _STOCK_NAMES), self.delivery.model
+        if in_body and not self._is_stock(in_body) and self.model.adapter_of(in_body) != adapter:
+            raise RequestError(f"model is {excerpt(in_body)}, but the path names another.", "model")
+        return adapter
+
     def whole(self, answer: Answer) -> Json:
         choice, excluded = answer.choices[0], self._body.exclude_input_in_output
         if excluded is None:
@@ -137,7 +151,7 @@ def _with_tensorrt_sampling(options: RequestOptions) -> RequestOptions:
 def resolve_model(path: str, model: ServedModel) -> str:
     """The name in `{name}[/versions/{n}]`. A name may hold slashes."""
     name, versioned, number = path.rpartition("/versions/")
-    if not versioned or path in model.names:
+    if not versioned or path in model.all_names:
         return model.resolve_name(path, _STOCK_NAMES)
     if number != MODEL_VERSION:
         raise RequestError(

@@ -39,11 +39,11 @@ def model_card(name: str, model: ServedModel) -> Json:
         "owned_by": "sameseed",
         "root": model.root,
         "max_model_len": model.context_length,
-    }
+    } | ({} if name in model.names else {"parent": model.names[0]})
 
 
 def model_list(model: ServedModel) -> Json:
-    return {"object": "list", "data": [model_card(name, model) for name in model.names]}
+    return {"object": "list", "data": [model_card(name, model) for name in model.all_names]}
 
 
 def tokenize(fields: Fields, model: ServedModel) -> Json:

@@ -1,6 +1,6 @@
 """The Starlette application."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from starlette.applications import Starlette
@@ -23,9 +23,11 @@ from sameseed.frontend.service.backend import Backend
 from sameseed.frontend.service.service import Service
 
 
-def build_web_app(settings: Settings, checkpoint: Checkpoint, backend: Backend) -> Starlette:
+def build_web_app(
+    settings: Settings, checkpoint: Checkpoint, backend: Backend, adapters: Mapping[str, str] = {}
+) -> Starlette:
     """Loads the tokenizer. Raises `SetupError` for a setting that cannot work with this model."""
-    table = all_routes(Service(ServedModel(settings, checkpoint), backend))
+    table = all_routes(Service(ServedModel(settings, checkpoint, adapters), backend))
     routes = [
         # A model's name may hold slashes.
         Route(operation.path.replace("{name}", "{name:path}"), endpoint, methods=[operation.method])

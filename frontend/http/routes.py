@@ -70,16 +70,13 @@ def _model_routes(service: Service) -> Routes:
     model = service.model
 
     async def card(request: Request) -> Response:
-        if not (name := request.path_params["name"]):  # the list's path, with a slash at its end
+        if not (name := request.path_params.get("name")):  # the list, perhaps with a slash at its path's end
             return json_response(utilities.model_list(model))
         return json_response(utilities.model_card(model.resolve_name(name), model))
 
     return [
-        (
-            Operation("GET", "/v1/models", "The served model, under each name"),
-            constant(utilities.model_list(model)),
-        ),
-        (Operation("GET", "/v1/models/{name}", "The served model"), card),
+        (Operation("GET", "/v1/models", "The served model under each name, and its adapters"), card),
+        (Operation("GET", "/v1/models/{name}", "One of them"), card),
         (
             Operation("GET", "/tokenizer_info", "Special tokens and template"),
             constant(utilities.tokenizer_info(model)),

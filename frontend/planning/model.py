@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from http import HTTPStatus
 
@@ -23,16 +23,19 @@ from sameseed.frontend.planning.query import RequestOptions
 logger = logging.getLogger(__name__)
 
 _BYTES_FOR_A_TOKEN = 12  # three times what prose has, so that a text which fits the context is read
+_NAMES_IN_AN_ERROR = 32
 
 
 class ServedModel:
     """Raises `SetupError` for a template, preset, marker or key that cannot work."""
 
-    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, adapters: Mapping[str, str] = {}) -> None:
         self.settings = settings
         self.root = checkpoint.name
         self.config = checkpoint.config
-        self.names = settings.served_model_name or (settings.model,)
+        self.names = settings.names
+        # Each adapter's digest, by name. Threads read it, so a change assigns a new mapping.
+        self.adapters = adapters
         self.created = int(time.time())
         self.context_length = checkpoint.context_length(settings.max_model_len)
         self.max_text_bytes = max(settings.max_text_bytes, _BYTES_FOR_A_TOKEN * self.context_length)
@@ -50,14 +53,24 @@ class ServedModel:
 
     def resolve_name(self, name: str | None, aliases: Sequence[str] = ()) -> str:
         """The name under which to answer a request for the model `name`."""
-        if not name:
-            return self.names[0]
-        if name not in self.names and name not in aliases:
-            message = (
-                f"The model {excerpt(name)} is not served here. This server has {', '.join(self.names)}."
-            )
-            raise RequestError(message, "model", HTTPStatus.NOT_FOUND, "model_not_found")
-        return name
+        self.adapter_of(name, aliases)
+        return name or self.names[0]
+
+    def adapter_of(self, name: str | None, aliases: Sequence[str] = ()) -> str | None:
+        """The digest of the adapter that the model `name` is, or None for the base."""
+        adapters = self.adapters
+        if name in adapters:
+            return adapters[name]
+        if not name or name in self.names or name in aliases:
+            return adapters.get(self.names[0])
+        names = self.all_names
+        listed = ", ".join(names[:_NAMES_IN_AN_ERROR]) + " and more" * (len(names) > _NAMES_IN_AN_ERROR)
+        message = f"The model {excerpt(name)} is not served here. This server has {listed}."
+        raise RequestError(message, "model", HTTPStatus.NOT_FOUND, "model_not_found")
+
+    @property
+    def all_names(self) -> list[str]:
+        return list(dict.fromkeys([*self.names, *self.adapters]))
 
     def encode(self, text: str, add_special_tokens: bool, field: str) -> list[int]:
         """The tokenizer takes up to 300 times a text's size in memory, so a long text is refused."""

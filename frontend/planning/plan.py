@@ -49,7 +49,7 @@ def make_plan(
         shared = _with_tool_tokens(shared, tool_format, model.vocabulary)
     unenforced: set[str] = set()
     grammar, relaxed = lenient_grammar(query, lambda each: _grammar(each, tool_format, model, unenforced))
-    shared = replace(shared, grammar=grammar)
+    shared = replace(shared, grammar=grammar, adapter=query.adapter)
 
     requests: list[Request] = []
     for given, prompt in zip(query.prompts, prompts, strict=True):

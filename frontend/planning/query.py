@@ -93,6 +93,7 @@ class Query(Struct, frozen=True):
     options: RequestOptions
     prompt_field: str = "prompt"  # the request field that errors about a prompt name
     allows_empty_reply: bool = False  # max_tokens may be 0
+    adapter: str | None = None  # a digest, from `ServedModel.adapter_of`
 
     @property
     def conversation(self) -> Conversation | None:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from sameseed.core.errors import RequestError
+from sameseed.core.fingerprint import derived
 from sameseed.core.messages import PackedBias
 from sameseed.frontend.bias import normalize
 from sameseed.frontend.body import wire
@@ -176,7 +177,7 @@ class Service:
             chat_opening=query.conversation.opening_digest() if query.conversation else None,
         )
         try:
-            answer.fingerprint = generation.fingerprint
+            answer.fingerprint = derived(generation.fingerprint, query.adapter)
             yield answer, generation
         finally:
             await asyncio.shield(generation.aclose())  # a disconnect may cancel this task twice

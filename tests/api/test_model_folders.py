@@ -136,11 +136,11 @@ def test_what_else_is_left_out_gets_a_warning(folder, caplog, file, content, wor
 
 
 @pytest.mark.parametrize("lacks", [["model.safetensors"], ["model.safetensors", "config.json"]])
-def test_an_adapter_is_refused_as_one(folder, lacks):
-    (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "someone/base"}')
+def test_an_adapter_whose_base_is_missing_is_refused_as_one(folder, lacks):
+    (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "/someone/base"}')
     for name in lacks:
         (folder / name).unlink()
-    with pytest.raises(SetupError, match=r"is a PEFT adapter.*someone/base.*merge_and_unload"):
+    with pytest.raises(SetupError, match=r"is a PEFT adapter.*someone/base.*the setting adapters"):
         LLM(folder)
 
 

@@ -95,6 +95,8 @@ def another_value(name, folder):
             return {"a": {"logit_bias": {5: 1, "6": 2}}}
         case "request_defaults":
             return {"seed": 7}
+        case "adapters":
+            return {"name": "folder"}
         case "expect_fingerprint":
             return "fp_000000000000"
         case "dtype":

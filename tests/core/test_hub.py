@@ -189,10 +189,12 @@ def test_the_older_tokenizer_files_are_fetched_if_there_is_no_other(hub):
     assert {"vocab.json", "merges.txt"} < {path.name for path in open_checkpoint(MODEL).folder.iterdir()}
 
 
-def test_an_adapter_on_the_hub_is_named_as_one(hub):
-    hub.files = {"adapter_config.json": b'{"base_model_name_or_path": "someone/base"}'}
-    with pytest.raises(SetupError, match=r"PEFT adapter.*someone/base"):
-        open_checkpoint(MODEL)
+def test_an_adapter_on_the_hub_is_fetched_and_opens_its_base(hub, tiny_model):
+    config = json.dumps({"base_model_name_or_path": str(tiny_model)})
+    hub.files = {"adapter_config.json": config.encode(), "adapter_model.safetensors": b"tensors"}
+    checkpoint = open_checkpoint(MODEL, FIRST)
+    assert checkpoint.revision == open_checkpoint(str(tiny_model)).revision
+    assert (checkpoint.adapter / "adapter_model.safetensors").read_bytes() == b"tensors"
 
 
 @pytest.mark.parametrize("file", ["config.json", "hf_quant_config.json"])
