@@ -13,11 +13,13 @@ from torch import Tensor
 
 from sameseed.kernels.operands import (
     Activation,
+    AdapterBlocks,
     Attention,
     Batch,
     Commits,
     DeltaRule,
     KVCache,
+    LowRank,
     Matrix,
     Norm,
     Router,
@@ -90,6 +92,10 @@ class Kernels(ABC):
     @abstractmethod
     def matmul(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
         """out = x @ weight.T + bias"""
+
+    @abstractmethod
+    def adapt(self, x: Tensor, update: LowRank, blocks: AdapterBlocks, out: Tensor) -> None:
+        """Add its adapter's update to each row of `out` that is in a block. The others keep their bits."""
 
     @abstractmethod
     def activate(self, x: Tensor, activation: Activation, out: Tensor, times: Tensor | None = None) -> None:

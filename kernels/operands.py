@@ -17,6 +17,7 @@ PAGE_TOKENS = 16
 MAX_HEAD_SIZE = 512
 CONVOLUTION_TOKENS = 4  # that the delta rule's convolution spans
 STACK_ALIGNMENT = 16  # each expert of a stack has a multiple of this many outputs
+ADAPTER_BLOCK = 16  # rows that take an adapter's update together
 TOP_LOGPROBS = 20
 NONE = -1
 
@@ -35,6 +36,11 @@ UNIT_LENGTH_EPS = 1e-6  # added to the squared length of the delta rule's querie
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+def blocks_for(tokens: int, adapters: int) -> int:
+    """The most `AdapterBlocks` in a step. Each adapter's last one may be nearly empty."""
+    return min(tokens, adapters + max(tokens - adapters, 0) // ADAPTER_BLOCK)
 
 
 @dataclass(frozen=True)
@@ -130,6 +136,24 @@ class Stack:
 
     matrix: Matrix
     experts: range
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """What each adapter on the device adds to a linear layer's output: scale * x @ a.T @ b."""
+
+    a: Tensor  # [adapters, max rank, inputs], in the activations' type. Past its rank it holds anything.
+    b: Tensor  # [adapters, max rank, outputs]
+    ranks: Tensor  # [adapters]; 0 for one that leaves this layer alone
+    scales: Tensor  # float32 [adapters]
+
+
+@dataclass(frozen=True)
+class AdapterBlocks:
+    """The rows of a step that have an adapter, grouped by it."""
+
+    adapters: Tensor  # [blocks]; NONE in padding
+    rows: Tensor  # [blocks, ADAPTER_BLOCK]; a block that is not full ends with NONE
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,20 @@
 """Continuous batching: requests in, token ids out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
+from http import HTTPStatus
 from itertools import groupby
 from typing import TypeVar
 
-from sameseed.core.errors import RequestError
+from sameseed.core.checkpoint.adapter import Adapter
+from sameseed.core.errors import RequestError, SetupError
 from sameseed.core.messages import MAX_TOP_LOGPROBS, EngineStats, Output, Request
 from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.kernels.operands import Watermark
+from sameseed.workers.model.adapters import check_fits
 from sameseed.workers.model.decoder import Decoder
+from sameseed.workers.model.reloading import Reload
 from sameseed.workers.rules import Rules, SharedRules
 from sameseed.workers.running.runner import Runner
 from sameseed.workers.scheduling.scheduler import Scheduler
@@ -17,11 +22,11 @@ from sameseed.workers.scheduling.sequence import Sequence
 from sameseed.workers.scheduling.sizes import Sizes
 from sameseed.workers.steps import ForwardPlan, SamplerPlan
 
-Plan = TypeVar("Plan", ForwardPlan, SamplerPlan)
+Plan = TypeVar("Plan", ForwardPlan, SamplerPlan, Reload)
 
 
 class Engine:
-    """`prepare` and `prepare_all` may be called from any thread, and the rest from one."""
+    """Any thread may prepare requests, and add or remove adapters. The rest is for one thread."""
 
     def __init__(
         self,
@@ -31,12 +36,19 @@ class Engine:
         watermark: Watermark | None = None,
         fingerprint: str = "",
     ) -> None:
-        self.decoder, self.vocabulary, self.sizes, self.watermark = decoder, vocabulary, sizes, watermark
+        self.vocabulary, self.sizes, self.watermark = vocabulary, sizes, watermark
         self.fingerprint = fingerprint
         self.scheduler = Scheduler(sizes, decoder.cache_bytes.keys())
         self.runner = Runner(decoder, sizes, vocabulary.size, watermark)
-        self.announce: Callable[[ForwardPlan | SamplerPlan], None] = lambda _: None  # to the other shards
-        self._in_step = False
+        self.announce: Callable[[ForwardPlan | SamplerPlan | Reload], None] = lambda _: (
+            None
+        )  # to the other shards
+        self._adapters: dict[str, Adapter] = {}  # by digest
+        self._broken = False
+
+    @property
+    def decoder(self) -> Decoder:
+        return self.runner.decoder
 
     @property
     def context_length(self) -> int:
@@ -58,8 +70,32 @@ class Engine:
             alike = list(run)
             shared = SharedRules(alike[0], self.vocabulary, drafting=self.sizes.speculate > 0)
             for request in alike:
-                sequences.append(Sequence(request, Rules(request, self.vocabulary, shared), requests[0].id))
+                rules = Rules(request, self.vocabulary, shared)
+                sequences.append(Sequence(request, rules, requests[0].id, self._adapter_of(request)))
         return sequences
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        if not self.sizes.adapters:
+            raise SetupError("this GPU has no memory set aside for adapters: set max_adapters")
+        check_fits(adapter, self.decoder, self.sizes.adapter_rank)
+        self._adapters[adapter.digest] = adapter
+
+    def remove_adapter(self, digest: str) -> None:
+        """Sequences that are already prepared keep it."""
+        self._adapters.pop(digest, None)
+
+    def clear_cache(self) -> None:
+        self.scheduler.clear_cache()
+
+    def reload(self, reload: Reload, fingerprint: str) -> None:
+        """Take other weights. The engine must be idle, so that no reply comes from two versions."""
+        if not self.idle:
+            raise RuntimeError("an engine cannot take new weights while it has requests")
+        with self._all_or_broken():
+            self.runner.reload(self._announced(reload))
+            totals = self.scheduler.totals
+            self.scheduler = Scheduler(self.sizes, self.decoder.cache_bytes.keys())
+            self.scheduler.totals, self.fingerprint = totals, fingerprint
 
     def submit(self, sequence: Sequence) -> None:
         self.scheduler.submit(sequence)
@@ -69,18 +105,15 @@ class Engine:
 
     def step(self) -> list[Output]:
         """With `sizes.overlap`, the outputs are those of the step before, and this one is left running."""
-        if self._in_step:  # the prefix cache may now name pages that were never computed
-            raise RuntimeError("an earlier step failed half-way, so this engine cannot be trusted")
-        self._in_step = True
         scheduler, runner = self.scheduler, self.runner
-        runner.forward(self._announced(scheduler.plan_forward()))
-        if self.sizes.overlap:
-            outputs = scheduler.commit(runner.results())
-            runner.sample(self._announced(scheduler.plan_sampler()))
-        else:
-            runner.sample(self._announced(scheduler.plan_sampler()))
-            outputs = scheduler.commit(runner.results())
-        self._in_step = False
+        with self._all_or_broken():
+            runner.forward(self._announced(scheduler.plan_forward()))
+            if self.sizes.overlap:
+                outputs = scheduler.commit(runner.results())
+                runner.sample(self._announced(scheduler.plan_sampler()))
+            else:
+                runner.sample(self._announced(scheduler.plan_sampler()))
+                outputs = scheduler.commit(runner.results())
         return outputs
 
     def complete(self, requests: list[Request]) -> list[Output]:
@@ -105,6 +138,22 @@ class Engine:
             bias_rows_used=slots.bias_rows.used,
             **asdict(self.scheduler.totals),
         )
+
+    def _adapter_of(self, request: Request) -> Adapter | None:
+        if request.adapter is None:
+            return None
+        if adapter := self._adapters.get(request.adapter):
+            return adapter
+        raise RequestError("The model's adapter is not loaded.", "model", HTTPStatus.NOT_FOUND)
+
+    @contextmanager
+    def _all_or_broken(self) -> Iterator[None]:
+        """After a failure the prefix cache may name pages that were never computed, or the weights mix."""
+        if self._broken:
+            raise RuntimeError("an earlier step failed half-way, so this engine cannot be trusted")
+        self._broken = True
+        yield
+        self._broken = False
 
     def _announced(self, plan: Plan) -> Plan:
         self.announce(plan)

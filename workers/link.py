@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, distributed
 
+from sameseed.workers.model.reloading import Reload
 from sameseed.workers.model.shard import Shard
 from sameseed.workers.running.runner import Runner
 from sameseed.workers.steps import ForwardPlan, SamplerPlan
@@ -42,7 +43,7 @@ class Link:
         if listener:
             listener.close()
 
-    def announce(self, plan: ForwardPlan | SamplerPlan) -> None:
+    def announce(self, plan: ForwardPlan | SamplerPlan | Reload) -> None:
         for follower in self._peers:
             follower.send(plan)
 
@@ -51,10 +52,12 @@ class Link:
         for plan in self._plans():
             if isinstance(plan, ForwardPlan):
                 runner.forward(plan)
-            else:
+            elif isinstance(plan, SamplerPlan):
                 runner.sample(plan)
+            else:
+                runner.reload(plan)
 
-    def _plans(self) -> Iterator[ForwardPlan | SamplerPlan]:
+    def _plans(self) -> Iterator[ForwardPlan | SamplerPlan | Reload]:
         with suppress(EOFError, ConnectionError):
             while True:
                 yield self._peers[0].recv()

@@ -24,7 +24,7 @@ from sameseed.workers.model.loader import load_decoder
 from sameseed.workers.model.quantizing import BITS, QuantizingWeights
 from sameseed.workers.model.shard import Shard
 from sameseed.workers.model.spec import by_field_number
-from sameseed.workers.running.sizing import choose_sizes
+from sameseed.workers.running.sizing import choose_sizes, expects_adapters
 
 logger = logging.getLogger(__name__)
 
@@ -69,11 +69,11 @@ def load_engine(
     if decoder.shard.rank == 0 and (advice := faster_arithmetic(settings, decoder)):
         logger.info(advice)
     progress("compiling and checking the kernels")
-    check_briefly(decoder, vocabulary, watermark, context)
+    check_briefly(decoder, vocabulary, watermark, context, expects_adapters(settings))
 
     sizes = choose_sizes(settings, decoder, context)
     engine = Engine(decoder, vocabulary, sizes, watermark, system_fingerprint)
-    engine.runner.warm_up()
+    engine.runner.warm_up(expects_adapters(settings))
     return engine
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from sameseed.core.checkpoint.adapter import Adapter
 from sameseed.core.messages import PackedBias, Sampling
 
 
@@ -28,10 +29,11 @@ class Chunk(Struct, gc=False):
     start: int  # the first token's position
     places: CachePlaces
     sampled_row: int | None = None  # if set, the only token is the one that this row sampled a step ago
+    adapter_row: int | None = None
 
 
 class SlotSetup(Struct, kw_only=True):
-    """What the sampler must know of a sequence that has just been given a slot."""
+    """What the device must know of a sequence that has just been given a slot."""
 
     slot: int
     prompt: tuple[int, ...]
@@ -40,6 +42,8 @@ class SlotSetup(Struct, kw_only=True):
     sampling: Sampling
     bias_row: int | None = None
     bias: PackedBias | None = None  # only if the row does not hold it yet
+    adapter_row: int | None = None
+    adapter: Adapter | None = None  # likewise
 
 
 class ForwardPlan(Struct):

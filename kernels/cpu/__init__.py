@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sameseed.kernels.cpu import adapters, delta_rule, experts, rotary, rowwise
 from sameseed.kernels.cpu import attention as attention_kernels
-from sameseed.kernels.cpu import delta_rule, experts, rotary, rowwise
 from sameseed.kernels.cpu.arena import Arena
 from sameseed.kernels.cpu.jit.team import Launch, Program, Team, launch, launch_rows
 from sameseed.kernels.cpu.jit.vectors import LANES
@@ -27,11 +27,13 @@ from sameseed.kernels.operands import (
     MAX_HEAD_SIZE,
     PAGE_TOKENS,
     Activation,
+    AdapterBlocks,
     Attention,
     Batch,
     Commits,
     DeltaRule,
     KVCache,
+    LowRank,
     Matrix,
     Norm,
     Router,
@@ -118,6 +120,13 @@ class NumbaKernels(Kernels):
 
     def matmul(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
         self._add(*self._matrices.multiply(x, weight, out))
+
+    def adapt(self, x: Tensor, update: LowRank, blocks: AdapterBlocks, out: Tensor) -> None:
+        arguments, scratch = (
+            adapters.Adapt(x, update, blocks, out),
+            adapters.scratch_floats(update.a.shape[1]),
+        )
+        self._add(launch(adapters.adapt, arguments, blocks.adapters.shape[0], scratch=scratch))
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor, times: Tensor | None = None) -> None:
         arguments = rowwise.Activate(x, rowwise.ACTIVATIONS.index(activation), out, times)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from sameseed.kernels.gpu import attention as paged
 from sameseed.kernels.gpu import delta_rule, pointwise, rotary, sampler
+from sameseed.kernels.gpu.adapters import adapt
 from sameseed.kernels.gpu.commit import commit
 from sameseed.kernels.gpu.experts.combine import combine
 from sameseed.kernels.gpu.experts.dispatch import dispatch
@@ -21,11 +22,13 @@ from sameseed.kernels.interface import KernelCalls, Kernels
 from sameseed.kernels.operands import (
     PAGE_TOKENS,
     Activation,
+    AdapterBlocks,
     Attention,
     Batch,
     Commits,
     DeltaRule,
     KVCache,
+    LowRank,
     Matrix,
     Norm,
     Router,
@@ -87,6 +90,9 @@ class TritonKernels(Kernels):
 
     def matmul(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
         (self._quantized_matmul if weight.coding else self._matmul)(x, weight, out)
+
+    def adapt(self, x: Tensor, update: LowRank, blocks: AdapterBlocks, out: Tensor) -> None:
+        adapt(x, update, blocks, out)
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor, times: Tensor | None = None) -> None:
         pointwise.activate(x, activation, out, times)

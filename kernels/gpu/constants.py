@@ -8,6 +8,7 @@ from sameseed.kernels.operands import Real, Whole
 INFINITY = constexpr(float("inf"))
 
 NONE = constexpr(operands.NONE)
+ADAPTER_BLOCK = constexpr(operands.ADAPTER_BLOCK)
 PAGE_TOKENS = constexpr(operands.PAGE_TOKENS)
 CONVOLUTION_TOKENS = constexpr(operands.CONVOLUTION_TOKENS)
 UNIT_LENGTH_EPS = constexpr(operands.UNIT_LENGTH_EPS)

@@ -19,11 +19,13 @@ from sameseed.kernels.operands import (
     SWIGLU_ALPHA,
     SWIGLU_LIMIT,
     Activation,
+    AdapterBlocks,
     Attention,
     Batch,
     Commits,
     DeltaRule,
     KVCache,
+    LowRank,
     Matrix,
     Norm,
     Router,
@@ -107,6 +109,13 @@ class ReferenceKernels(Kernels):
             order = torch.arange(weight.inputs) if weight.coding.order is None else weight.coding.order
             x, data = rounded_to_int8(x[:, order]), data[:, order]
         out.copy_(functional.linear(x.float(), data.float(), weight.bias))
+
+    def adapt(self, x: Tensor, update: LowRank, blocks: AdapterBlocks, out: Tensor) -> None:
+        for adapter, block in zip(blocks.adapters.tolist(), blocks.rows, strict=True):
+            if adapter != NONE:
+                rank, rows = update.ranks[adapter], block[block != NONE]
+                a, b = update.a[adapter, :rank].float(), update.b[adapter, :rank].float()
+                out[rows] = (out[rows] + update.scales[adapter] * (x[rows].float() @ a.T @ b)).to(out.dtype)
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor, times: Tensor | None = None) -> None:
         factor = torch.ones(()) if times is None else times.float()

@@ -7,10 +7,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from harness.adapters import tiny_adapter
 from harness.families import MODELS, tiny_family
 from harness.model_kinds import KINDS
 from harness.synthetic import TOY
 from sameseed.core.checkpoint import open_checkpoint
+from sameseed.core.checkpoint.adapter import open_adapter
 from sameseed.core.errors import SetupError
 from sameseed.core.settings import Settings
 from sameseed.core.settings.configuration import make_settings
@@ -57,12 +59,15 @@ def on_threads(count, work):
     return [run.result() for run in sorted(runs, key=lambda run: "Barrier" in repr(run.exception()))]
 
 
-def assert_same_on_any_shards(folder, counts=(2, 4), **settings):
+def assert_same_on_any_shards(folder, counts=(2, 4), adapter=None, **settings):
     checkpoint = open_checkpoint(str(folder), weights=True)
     vocabulary, loading = Vocabulary.of(checkpoint), threading.Lock()
+    digest = adapter and adapter.digest
     last = vocabulary.size - 1  # in the part of the table that overlaps another
     requests = [
-        request([*range(3, last, 8), last], "long", max_tokens=3, logprobs=5, prompt_logprobs=2),
+        request(
+            [*range(3, last, 8), last], "long", max_tokens=3, logprobs=5, prompt_logprobs=2, adapter=digest
+        ),
         request([0, last - 1], "short", max_tokens=4, logprobs=5),
     ]
 
@@ -70,7 +75,10 @@ def assert_same_on_any_shards(folder, counts=(2, 4), **settings):
         own = Settings(model=str(folder), threads=shard.count, tensor_parallel_size=shard.count, **settings)
         with loading:
             decoder = load_model(own, checkpoint, SIZES.context, shard=shard)
-        outputs = Engine(decoder, vocabulary, SIZES).complete(requests)
+        engine = Engine(decoder, vocabulary, SIZES)
+        if adapter:
+            engine.add_adapter(adapter)
+        outputs = engine.complete(requests)
         assert [len(output.tokens) for output in outputs] == [3, 4]
         return fingerprint_of(own, checkpoint, decoder), list(map(answer, outputs))
 
@@ -94,6 +102,12 @@ def test_widths_that_the_shards_do_not_divide(tmp_path):
 )
 def test_every_arithmetic(tmp_path, settings):
     assert_same_on_any_shards(tiny_family(tmp_path, "qwen3-next"), counts=[2], **settings)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "phi3", "gpt2"])
+def test_an_adapter_beside_the_base(tmp_path, name):
+    base = tiny_family(tmp_path / "base", name)
+    assert_same_on_any_shards(base, [4], open_adapter(str(tiny_adapter(base, tmp_path / "adapter")), 4))
 
 
 def test_quantized_files(tmp_path):

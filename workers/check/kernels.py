@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sameseed.kernels.interface import Kernels
 from sameseed.kernels.reference import ReferenceKernels
+from sameseed.workers.check.adapters import AdapterTrial
 from sameseed.workers.check.attention import AttentionTrial, SinkTrial, WindowTrial
 from sameseed.workers.check.delta_rule import DeltaRuleTrial
 from sameseed.workers.check.experts import ExpertsTrial, QuantizedExpertsTrial
@@ -31,6 +32,7 @@ TRIALS: tuple[type[Trial], ...] = (
     ScaleTrial,
     MatmulTrial,
     QuantizedTrial,
+    AdapterTrial,
     ActivateTrial,
     SoftCapTrial,
     AttentionTrial,

@@ -9,6 +9,7 @@ from sameseed.core.errors import SetupError
 from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.kernels.operands import Watermark
 from sameseed.kernels.rounding import Rounding
+from sameseed.workers.check.adapters import AdapterTrial
 from sameseed.workers.check.attention import AttentionTrial, SinkTrial
 from sameseed.workers.check.delta_rule import DeltaRuleTrial
 from sameseed.workers.check.experts import ExpertsTrial, QuantizedExpertsTrial
@@ -43,7 +44,11 @@ def check_fully(
 
 
 def check_briefly(
-    decoder: Decoder, vocabulary: Vocabulary, watermark: Watermark | None, context: int
+    decoder: Decoder,
+    vocabulary: Vocabulary,
+    watermark: Watermark | None,
+    context: int,
+    adapters: bool = False,
 ) -> None:
     """Refuse to start on hardware that gives wrong numbers, or numbers that depend on the batch."""
     on_gpu = decoder.kernels.device.type == "cuda"
@@ -60,14 +65,14 @@ def check_briefly(
         if decoder.shard.count > 1:
             yield same_as_one_device(decoder, prompt)
 
-    trials = [trial for trial in TRIALS if _uses(decoder, trial)]
+    trials = [trial for trial in TRIALS if _uses(decoder, trial, adapters)]
     kernels = compare_kernels(decoder.kernels, decoder.dtype, shape, batches=1, trials=trials)
     for finding in chain(kernels, replies()):
         if not finding.holds:
             raise SetupError(f"the start-up check failed: {finding}. `sameseed check` gives the whole report")
 
 
-def _uses(decoder: Decoder, trial: type[Trial]) -> bool:
+def _uses(decoder: Decoder, trial: type[Trial], adapters: bool) -> bool:
     """Kernels take long to compile, so a start tries only those that its model needs."""
     spec, quantized = decoder.spec, any(matrix.coding for matrix in decoder.layer_matrices)
     has_experts = any(layer.experts for layer in spec.layers)
@@ -77,6 +82,7 @@ def _uses(decoder: Decoder, trial: type[Trial]) -> bool:
     )
     return {
         QuantizedTrial: quantized,
+        AdapterTrial: adapters,
         ExpertsTrial: has_experts,
         QuantizedExpertsTrial: has_experts and quantized,
         DeltaRuleTrial: any(layer.delta for layer in spec.layers),

@@ -1,7 +1,7 @@
 """Linear layers that read the same input, fused as far as their formats allow."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
@@ -9,19 +9,35 @@ import torch
 from torch import Tensor
 
 from sameseed.kernels.interface import Kernels
-from sameseed.kernels.operands import Matrix
+from sameseed.kernels.operands import AdapterBlocks, LowRank, Matrix
 from sameseed.kernels.quantized import Weight, format_of, rows_of, stacked
 from sameseed.workers.model.shard import Shard
+
+
+class Origin(NamedTuple):
+    """The checkpoint's layer that some outputs come from. Adapters are made for those layers."""
+
+    name: str
+    outputs: int
+    inputs: int
+    rows: Tensor  # which of its outputs
 
 
 class Affine(NamedTuple):
     """A linear layer on its way from a file to the kernels."""
 
     weight: Weight
-    bias: Tensor | None = None
+    bias: Tensor | None
+    origin: Origin
+
+    @staticmethod
+    def named(name: str, weight: Weight, bias: Tensor | None) -> "Affine":
+        outputs, inputs = weight.shape
+        return Affine(weight, bias, Origin(name, outputs, inputs, torch.arange(outputs, device="cpu")))
 
     def rows(self, index: Tensor | slice) -> "Affine":
-        return Affine(rows_of(self.weight, index), None if self.bias is None else self.bias[index])
+        bias = None if self.bias is None else self.bias[index]
+        return Affine(rows_of(self.weight, index), bias, self.origin._replace(rows=self.origin.rows[index]))
 
     def split(self, sizes: Sequence[int]) -> list["Affine"]:
         return [self.rows(slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
@@ -36,15 +52,18 @@ class Affine(NamedTuple):
 @dataclass(frozen=True)
 class Linear:
     parts: tuple[Matrix, ...]  # their outputs lie side by side
+    origins: tuple[Origin, ...]  # and so do these
+    updates: tuple[LowRank, ...] = ()  # one for each origin, in a decoder that runs adapters
+    blocks: Callable[[int], AdapterBlocks] | None = None  # those of a step of so many tokens
 
     @staticmethod
     def of(kernels: Kernels, layers: Sequence[Affine]) -> "Linear":
         """All have a bias, or none."""
         parts = []
         for _, alike in groupby(layers, key=lambda layer: format_of(layer.weight)):
-            weights, biases = zip(*alike, strict=True)
+            weights, biases, _ = zip(*alike, strict=True)
             parts.append(kernels.pack(stacked(weights), None if biases[0] is None else torch.cat(biases)))
-        return Linear(tuple(parts))
+        return Linear(tuple(parts), tuple(layer.origin for layer in layers))
 
     @property
     def inputs(self) -> int:
@@ -58,13 +77,17 @@ class Linear:
         outs = out.split([part.outputs for part in self.parts], dim=1) if len(self.parts) > 1 else [out]
         for part, own in zip(self.parts, outs, strict=True):
             kernels.matmul(x, part, own)
+        if self.blocks:
+            blocks, outs = self.blocks(len(x)), out.split([len(each.rows) for each in self.origins], dim=1)
+            for update, own in zip(self.updates, outs, strict=True):
+                kernels.adapt(x, update, blocks, own)
 
 
 @dataclass(frozen=True)
 class ClosingLinear(Linear):
     """A block's last layer. It takes this shard's columns of the input, and gives the whole output."""
 
-    shard: Shard
+    shard: Shard = field(kw_only=True)
 
     @property
     def inputs(self) -> int:

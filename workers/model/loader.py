@@ -1,12 +1,13 @@
 """Builds a decoder from a spec and named tensors, by composing blocks."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sameseed.kernels.interface import Kernels
-from sameseed.kernels.operands import Attention
+from sameseed.kernels.operands import Attention, Norm
 from sameseed.kernels.quantized import same_weights
 from sameseed.workers import machine
 from sameseed.workers.model.blocks.base import Embedding, FeedForward
@@ -37,19 +38,35 @@ def load_decoder(
     """`context` is the number of positions to prepare, and `dtype` overrides that of the matrices."""
     reader = Reader(spec, weights, kernels, context, dtype or weights.dtype, shard or Shard())
     check_divides(spec, reader.shard.count)
-    decoder = _gpt2(reader) if spec.style == "gpt2" else _decoder(reader)
+    embeddings, final_norm, head = load_ends(reader)
+    layers = [load_layer(reader, index) for index in range(len(spec.layers))]
     machine.return_freed_memory()  # the temporary copies can come to a third of the weights
-    return decoder
+    return Decoder(spec, kernels, reader.dtype, embeddings, layers, final_norm, head)
 
 
-def _decoder(reader: Reader) -> Decoder:
+class Ends(NamedTuple):
+    """All of a decoder's weights that lie outside its layers."""
+
+    embeddings: list[Embedding]
+    final_norm: Norm
+    head: Table
+
+
+def load_ends(reader: Reader) -> Ends:
     spec = reader.spec
+    if spec.style == "gpt2":
+        return _gpt2_ends(reader)
     table, head = _table_and_head(reader, "embed_tokens")
     embeddings: list[Embedding] = [TokenEmbedding(table=table, scale=spec.embedding_scale)]
     if spec.per_layer_width:
         embeddings.append(PerLayerEmbedding.load(reader))
-    layers = [_layer(reader, index, layer) for index, layer in enumerate(spec.layers)]
-    return Decoder(spec, reader.kernels, reader.dtype, embeddings, layers, reader.norm("norm"), head)
+    return Ends(embeddings, reader.norm("norm"), head)
+
+
+def load_layer(reader: Reader, index: int) -> Layer:
+    if reader.spec.style == "gpt2":
+        return _gpt2_layer(reader, f"h.{index}")
+    return _layer(reader, index, reader.spec.layers[index])
 
 
 def _layer(reader: Reader, index: int, layer: LayerSpec) -> Layer:
@@ -83,13 +100,11 @@ def _feed_forward(reader: Reader, name: str, layer: LayerSpec) -> FeedForward:
     return experts
 
 
-def _gpt2(reader: Reader) -> Decoder:
+def _gpt2_ends(reader: Reader) -> Ends:
     spec = reader.spec
     table, head = _table_and_head(reader, "wte")
     positions = reader.table(reader.matrix("wpe", spec.learned_positions, spec.width))
-    embeddings: list[Embedding] = [TokenEmbedding(table=table), PositionEmbedding(table=positions)]
-    layers = [_gpt2_layer(reader, f"h.{index}") for index in range(len(spec.layers))]
-    return Decoder(spec, reader.kernels, reader.dtype, embeddings, layers, reader.norm("ln_f"), head)
+    return Ends([TokenEmbedding(table=table), PositionEmbedding(table=positions)], reader.norm("ln_f"), head)
 
 
 def _gpt2_layer(reader: Reader, name: str) -> Layer:
@@ -99,7 +114,7 @@ def _gpt2_layer(reader: Reader, name: str) -> Layer:
         """GPT-2 stores [inputs, outputs], but a quantized weight always comes as [outputs, inputs]."""
         weight = reader.matrix(f"{name}.{part}", inputs, outputs)
         bias = reader.floats(f"{name}.{part}.bias", outputs)
-        return Affine(weight.T if isinstance(weight, Tensor) else weight, bias)
+        return Affine.named(f"{name}.{part}", weight.T if isinstance(weight, Tensor) else weight, bias)
 
     heads, qkv = shard.share(spec.heads), affine("attn.c_attn", spec.qkv_width, spec.width)
     mixer = SelfAttention(

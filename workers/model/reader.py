@@ -60,7 +60,7 @@ class Reader:
 
     def affine(self, name: str, outputs: int, inputs: int, biased: bool = False) -> Affine:
         weight = self.matrix(name, outputs, inputs)
-        return Affine(weight, self.floats(f"{name}.bias", outputs) if biased else None)
+        return Affine.named(name, weight, self.floats(f"{name}.bias", outputs) if biased else None)
 
     def affines(self, parts: dict[str, int], inputs: int, biased: bool, fused: str = "") -> list[Affine]:
         """`parts` has each one's outputs. A checkpoint may hold them as one matrix, named `fused`."""
@@ -73,7 +73,8 @@ class Reader:
         return Linear.of(self.kernels, self.affines(parts, inputs, biased))
 
     def closing(self, layer: Affine) -> ClosingLinear:
-        return ClosingLinear(Linear.of(self.kernels, [layer.part(self.shard)]).parts, self.shard)
+        own = Linear.of(self.kernels, [layer.part(self.shard)])
+        return ClosingLinear(own.parts, own.origins, shard=self.shard)
 
     def table(self, weight: Weight) -> Table:
         entries = weight.shape[0]

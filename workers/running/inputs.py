@@ -9,8 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sameseed.kernels.operands import NONE, PAGE_TOKENS, Batch, Commits, Rows, StateMoves, pages_for
+from sameseed.kernels.operands import (
+    ADAPTER_BLOCK,
+    NONE,
+    PAGE_TOKENS,
+    AdapterBlocks,
+    Batch,
+    Commits,
+    Rows,
+    StateMoves,
+    blocks_for,
+    pages_for,
+)
 from sameseed.workers.model.blocks.base import Inputs
+from sameseed.workers.running.adapter_blocks import in_blocks
 from sameseed.workers.running.transfers import upload
 from sameseed.workers.scheduling.sizes import Sizes
 from sameseed.workers.steps import Chunk, SamplerPlan
@@ -113,6 +125,27 @@ class ForwardInputs:
             unknown, rows = (self._buffer.column(name, count) for name in ("unknown_tokens", "sampled_rows"))
             # A row that failed holds a negative code. Any token serves for it, since its reply is over.
             self._buffer.column("tokens", tokens)[unknown] = sampled.index_select(0, rows).clamp_(min=0)
+
+
+class AdapterInputs:
+    """Only a step in which some sequence has an adapter loads these."""
+
+    def __init__(self, sizes: Sizes, device: torch.device) -> None:
+        self._adapters = sizes.adapters
+        self._buffer = _Buffer(self._layout(sizes.step_tokens), 0, device)
+
+    def _layout(self, tokens: int) -> Layout:
+        blocks = blocks_for(tokens, self._adapters)
+        return {"adapters": (blocks, NONE), "rows": (blocks * ADAPTER_BLOCK, NONE)}
+
+    def operands(self, tokens: int) -> AdapterBlocks:
+        adapters, rows = self._buffer.columns(self._layout(tokens)).values()
+        return AdapterBlocks(adapters, rows.view(-1, ADAPTER_BLOCK))
+
+    def load(self, chunks: list[Chunk], tokens: int) -> None:
+        runs = [(chunk.adapter_row, len(chunk.tokens)) for chunk in chunks]
+        adapters, rows = in_blocks(runs, tokens, self._adapters)
+        self._buffer.write(self._layout(tokens), defaultdict(list, adapters=adapters, rows=rows), array("i"))
 
 
 class SamplerInputs:

@@ -7,10 +7,11 @@ import torch
 
 from sameseed.core.errors import SetupError
 from sameseed.core.settings import Settings
-from sameseed.kernels.operands import CONVOLUTION_TOKENS, PAGE_TOKENS, pages_for
+from sameseed.kernels.operands import ADAPTER_BLOCK, CONVOLUTION_TOKENS, PAGE_TOKENS, blocks_for, pages_for
 from sameseed.workers import machine
+from sameseed.workers.model.adapters import adapter_bytes
 from sameseed.workers.model.decoder import Decoder
-from sameseed.workers.scheduling.sizes import Sizes, default_slots, default_step_tokens
+from sameseed.workers.scheduling.sizes import DEFAULT_ADAPTERS, Sizes, default_slots, default_step_tokens
 
 _GIB = 1 << 30
 _GPU_RESERVE = 1.5 * _GIB  # for the graphs themselves and the allocator's waste
@@ -27,6 +28,10 @@ def choose_sizes(settings: Settings, decoder: Decoder, context: int) -> Sizes:
         slots=slots,
         pages=0,
         step_tokens=step_tokens,
+        # A GPU's KV cache takes all the memory that is not set aside now.
+        adapters=settings.max_adapters
+        or (DEFAULT_ADAPTERS if device == "cpu" or expects_adapters(settings) else 0),
+        adapter_rank=settings.max_adapter_rank,
         prefix_cache=settings.prefix_cache,
         speculate=settings.speculate,
         cheap_tokens=128 if device == "cuda" else max(8, settings.speculate + 1),
@@ -34,6 +39,8 @@ def choose_sizes(settings: Settings, decoder: Decoder, context: int) -> Sizes:
     )
     own_free = _free_gpu_bytes(decoder) if device == "cuda" else _free_cpu_bytes(decoder)
     free = decoder.shard.least(own_free, decoder.kernels.device)  # all shards must have the same sizes
+    if expects_adapters(settings):
+        free -= _adapters_bytes(decoder, sizes, free)
     if state_bytes := decoder.cache_bytes.get(None, 0):
         sizes = _with_states(sizes, state_bytes, free, settings.max_slots is not None)
     if (buffers := step_bytes(decoder, sizes) + state_bytes * sizes.cache_size(None)) > free:
@@ -45,6 +52,23 @@ def choose_sizes(settings: Settings, decoder: Decoder, context: int) -> Sizes:
     # A CPU pays for every padded row, and its larger steps gain nothing from a replay.
     graphs = buckets(step_tokens) if device == "cuda" else tuple(range(1, sizes.rows + 1))
     return replace(sizes, graphs=graphs)
+
+
+def expects_adapters(settings: Settings) -> bool:
+    return bool(settings.adapters or settings.admin_routes or settings.max_adapters)
+
+
+def _adapters_bytes(decoder: Decoder, sizes: Sizes, free: float) -> int:
+    """Their tables, and the partial sums of one update."""
+    tables = sizes.adapters * adapter_bytes(decoder, sizes.adapter_rank)
+    if tables > free:
+        raise SetupError(
+            f"max_adapters {sizes.adapters} and max_adapter_rank {sizes.adapter_rank} take"
+            f" {tables / _GIB:.1f} GiB, and the weights leave {max(free, 0) / _GIB:.1f} GiB"
+        )
+    return tables + 64 * ADAPTER_BLOCK * blocks_for(sizes.step_tokens, sizes.adapters) * (
+        sizes.adapter_rank + 16
+    )
 
 
 def _slots_and_step_tokens(settings: Settings, device: str) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""A reference-counted pool with an LRU cache. Its places are KV pages, states, slots or bias rows."""
+"""A reference-counted pool with an LRU cache. Its places are KV pages, states, slots or a table's rows."""
 
 from collections import OrderedDict
 
@@ -43,6 +43,14 @@ class Pool:
             del self._by_name[self._names.pop(place)]
         self._holders[place] = 1
         return place
+
+    def hold(self, name: bytes) -> tuple[int, bool]:
+        """The place with this name, and whether it is new, so that its content is still to be written."""
+        if (place := self.find(name)) is not None:
+            self.share(place)
+            return place, False
+        self.name(place := self.take(), name)
+        return place, True
 
     def share(self, place: int) -> None:
         self._spare.pop(place, None)

@@ -1,6 +1,7 @@
 """Which sequences run and which wait. Slots are shared among groups: the sequences of one client request."""
 
 from collections import Counter, OrderedDict, deque
+from collections.abc import Callable
 
 from sameseed.workers.scheduling.sequence import Sequence
 
@@ -43,9 +44,9 @@ class Roster:
         without_slot = next((group for group in self._queues if group not in self._slots_held), None)
         return self._queues[without_slot or min(self._queues, key=self._slots_held.__getitem__)][0]
 
-    def shortest_without_a_slot(self) -> Sequence | None:
+    def shortest_without_a_slot(self, may_start: Callable[[Sequence], bool]) -> Sequence | None:
         firsts = (queue[0] for group, queue in self._queues.items() if group not in self._slots_held)
-        return min(firsts, key=lambda sequence: len(sequence.tokens), default=None)
+        return min(filter(may_start, firsts), key=lambda sequence: len(sequence.tokens), default=None)
 
     def next_to_preempt(self) -> Sequence:
         """The youngest of a group with the most slots. That is never the oldest, unless it is alone."""

@@ -48,7 +48,12 @@ class _Budget:
 
 class Scheduler:
     def __init__(self, sizes: Sizes, cache_kinds: Collection[int | None]) -> None:
-        self.sizes, self.slots, self.caches = sizes, Slots(sizes.slots), Caches(sizes, cache_kinds)
+        self.sizes, self.slots, self.caches = (
+            sizes,
+            Slots(sizes.slots, sizes.adapters),
+            Caches(sizes, cache_kinds),
+        )
+        self._cache_kinds = cache_kinds
         self.roster, self.totals = Roster(), Totals()
         self._restrictions = Restrictions()
         self._unsent: dict[str, Output] = {}  # of sequences that ended without a step
@@ -80,6 +85,12 @@ class Scheduler:
             self.roster.dequeue(sequence)
         if sequence:
             self._restrictions.forget(sequence)
+
+    def clear_cache(self) -> None:
+        """Forget all pages and states. Running sequences compute theirs again."""
+        while self.roster.running:
+            self._preempt()
+        self.caches = Caches(self.sizes, self._cache_kinds)
 
     def plan_forward(self) -> ForwardPlan:
         self.caches.settle(self.roster.running.values())
@@ -154,12 +165,15 @@ class Scheduler:
         return setups
 
     def _next_that_fits(self) -> Sequence | None:
-        """The first in line, or the shortest if that one lacks pages. Passes are counted, so none starves."""
+        """The first in line, or the shortest if that one lacks pages or an adapter's row.
+
+        Passes are counted, so that none starves.
+        """
         first = self.roster.next_to_start()
-        if self._preempt_until_it_fits(first):
+        if self.slots.has_adapter_row(first) and self._preempt_until_it_fits(first):
             return first
         if self.slots.pool.free and first.times_passed < self.sizes.slots:
-            shortest = self.roster.shortest_without_a_slot()
+            shortest = self.roster.shortest_without_a_slot(self.slots.has_adapter_row)
             if shortest and self._preempt_until_it_fits(shortest):
                 first.times_passed += 1
                 return shortest

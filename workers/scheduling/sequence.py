@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 
+from sameseed.core.checkpoint.adapter import Adapter
 from sameseed.core.messages import Logprob, Request
 from sameseed.kernels.operands import NONE, PAGE_TOKENS
 from sameseed.workers.rules import Rules
@@ -16,8 +17,8 @@ _TEMPLATE_TAIL = (
 class Sequence:
     """A preemption drops everything but `tokens` and the logprobs gathered so far. The rest is rebuilt."""
 
-    def __init__(self, request: Request, rules: Rules, group: str) -> None:
-        self.request = request
+    def __init__(self, request: Request, rules: Rules, group: str, adapter: Adapter | None = None) -> None:
+        self.request, self.adapter = request, adapter
         self.group = group  # the same for all sequences of one client request
         self.rules = rules
         self.tokens = array("i", request.prompt + request.reply)
@@ -31,13 +32,14 @@ class Sequence:
         self.slow = False  # its latest restriction took long to compute
 
         self.slot = NONE
+        self.adapter_row: int | None = None
         self.computed = 0  # tokens that the caches hold, once the planned steps have run
         self.fork = 0  # how many of its first pages other prompts have too
         self.committed = 0  # tokens that the slot tables know of
         self.sampled_row: int | None = None  # the sampler row of a token that the host has not seen yet
 
         salt = b"" if request.cache_salt is None else b"+" + request.cache_salt.encode(errors="surrogatepass")
-        self._page_names = [hashlib.sha256(salt).digest()]
+        self._page_names = [hashlib.sha256((request.adapter or "").encode() + salt).digest()]
 
     @property
     def unscored(self) -> range:
@@ -68,7 +70,7 @@ class Sequence:
         return self.fork, (len(self.request.prompt) - _TEMPLATE_TAIL) // PAGE_TOKENS
 
     def page_name(self, index: int) -> bytes:
-        """A hash of the salt and of all tokens up to the end of a full page."""
+        """A hash of the adapter, the salt and all tokens up to the end of a full page."""
         names = self._page_names
         while len(names) <= index + 1:
             start = (len(names) - 1) * PAGE_TOKENS

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from sameseed.kernels.operands import pages_for
 
+DEFAULT_ADAPTERS = 8
+
 
 def default_slots(device: str) -> int:
     return 256 if device == "cuda" else 32
@@ -22,6 +24,8 @@ class Sizes:
     window_pages: int | None = None  # of the layers with a sliding window, if they have fewer
     spare_states: int = 8  # recurrent states beyond one for each slot, for snapshots and drafts; at least one
     step_tokens: int
+    adapters: int = DEFAULT_ADAPTERS  # on the device at once
+    adapter_rank: int = 64
     prefix_cache: bool = True
     speculate: int = 0
     cheap_tokens: int = 8  # a step of this many costs little more than a step of one

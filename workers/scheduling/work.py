@@ -32,9 +32,9 @@ class Work:
     def chunk(self, places: CachePlaces) -> Chunk:
         sequence, start = self.sequence, self.positions.start
         if sequence.sampled_row is not None:
-            return Chunk([0], start, places, sequence.sampled_row)
+            return Chunk([0], start, places, sequence.sampled_row, sequence.adapter_row)
         tokens = sequence.tokens[start : self.positions.stop].tolist()
-        return Chunk(tokens + self.drafts, start, places)
+        return Chunk(tokens + self.drafts, start, places, adapter_row=sequence.adapter_row)
 
     def add_to(self, plan: SamplerPlan) -> None:
         sequence, request, slot = self.sequence, self.sequence.request, self.sequence.slot

@@ -99,7 +99,7 @@ def _of_each(reader: Reader, name: str, part: str, count: int, outputs: int, inp
     if not reader.holds(stack):
         return [reader.affine(f"{name}.{expert}.{part}", outputs, inputs, biased) for expert in range(count)]
     bias = reader.floats(f"{stack}.bias", count, outputs).flatten() if biased else None
-    return Affine(reader.matrix(stack, count, outputs, inputs), bias).split([outputs] * count)
+    return Affine.named(stack, reader.matrix(stack, count, outputs, inputs), bias).split([outputs] * count)
 
 
 def _packed(reader: Reader, parts: list[list[Affine]]) -> ExpertLinear:

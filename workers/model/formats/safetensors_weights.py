@@ -1,7 +1,7 @@
 """The tensors of safetensors files, dense or quantized."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
@@ -21,6 +21,7 @@ from sameseed.workers.model.formats.stored import StoredMatrix
 from sameseed.workers.model.weights import is_transposed
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _INTEGERS = ("I8", "U8", "I32")
 # What other servers need to quantize activations and KV pages. The weights decode without it.
 _ACTIVATIONS = re.compile(r"\.(input|input_global|output|activation|[qkv]|kv|prob)_(scale|zero_point)$")
@@ -44,8 +45,11 @@ class _Entry(NamedTuple):
     name: str  # as the file has it
     dtype: str
     dimensions: int
+    given: Tensor | None = None  # in place of a file's
 
     def read(self) -> Tensor:
+        if self.given is not None:
+            return self.given
         # A mapping for each tensor, so that the file's pages leave memory as the packed copy grows.
         with _opened(self.path) as file:
             tensor: Tensor = file.get_tensor(self.name)
@@ -55,11 +59,21 @@ class _Entry(NamedTuple):
 class SafetensorsWeights:
     """Tensors are taken by their `usual_name`."""
 
-    def __init__(self, files: list[Path], schemes: Sequence[Scheme] = ()) -> None:
+    def __init__(
+        self,
+        files: list[Path],
+        schemes: Sequence[Scheme] = (),
+        replacements: Mapping[str, Tensor | None] = {},
+    ) -> None:
         is_indexed = any(path.name != WEIGHTS for path in files)
         self._searched = f"the files of weight_map in {WEIGHT_INDEX}" if is_indexed else WEIGHTS
         self._schemes = schemes
         self._left = {name: entry for path in files for name, entry in _entries(path)}
+        for name, tensor in replacements.items():
+            if tensor is None:
+                self._left.pop(name, None)
+            else:
+                self._left[name] = _Entry(Path("the update"), name, _NAMES[tensor.dtype], tensor.ndim, tensor)
         if schemes:
             self._left = {name: entry for name, entry in self._left.items() if not _ACTIVATIONS.search(name)}
 
