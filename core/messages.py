@@ -80,17 +80,18 @@ class Request(Growing, frozen=True, kw_only=True):
     grammar: str | None = None  # in llguidance's format
     reasoning: Reasoning | None = None
     logprobs: int | None = None  # how many top logprobs to report for each reply token
+    processed_logprobs: bool = False  # the reply's are of the distribution that it was sampled from
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
     adapter: str | None = None  # the digest of a LoRA adapter that the engine has
 
 
 class Logprob(Struct, frozen=True, array_like=True):
-    """One token's logprob, from the model's logits before any penalty, bias or temperature."""
+    """One token's logprob: from the model's own logits, unless the request has `processed_logprobs`."""
 
     value: float
     rank: int  # 1 for the likeliest
-    top: list[tuple[int, float]]  # likeliest first
+    top: list[tuple[int, float]]  # likeliest first; none has probability zero
 
 
 class Finish(Struct, frozen=True):

@@ -14,7 +14,7 @@ from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.fingerprint import fingerprint
 from sameseed.core.messages import Failure, Output, PackedBias, Request
 from sameseed.core.settings import Scope, Settings
-from sameseed.core.settings.catalog import names_in
+from sameseed.core.settings.catalog import CATALOG, names_in
 from sameseed.protocol import messages as released
 from sameseed.workers.scheduling.sizes import default_slots
 
@@ -76,8 +76,9 @@ def slots_of(settings: Settings) -> int:
 def planning_digest(settings: Settings) -> bytes:
     """A hash of the settings from which callers build requests. It keeps old and new apart in an update."""
     names = sorted(names_in(Scope.PLANNING), key=lambda name: name == "max_model_len")  # last, as in 0.1.0
-    if not settings.request_defaults:
-        names.remove("request_defaults")  # 0.1.0 lacks it, and must get the same digest
+    for newer in ("request_defaults", "logprobs_mode"):  # 0.1.0 lacks them, and must get the same digest
+        if getattr(settings, newer) == CATALOG[newer].default:
+            names.remove(newer)
     values = [getattr(settings, name) for name in names]
     if settings.expect_fingerprint:
         # Only engines check the fingerprint. So a caller whose own files or libraries would change it, such

@@ -137,7 +137,9 @@ class SamplerOperands:
         self.tables = slot_tables(rows, vocabulary, context, controls, device)
         each, absent = integers(torch.arange(rows), device), integers([NONE] * rows, device)
         positions = integers([context // 2] * rows, device)
-        self.rows = Rows(each, each, positions, absent[:, None], absent, absent, absent, absent)
+        self.rows = Rows(
+            each, each, positions, absent[:, None], absent, absent.clone(), each * 0, absent, absent
+        )
 
         def empty(*size: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.empty(rows, *size, dtype=dtype, device=device)

@@ -208,6 +208,9 @@ class Rows:
     drafts: Tensor  # [rows, any] the uncommitted tokens just before the position, oldest first, then NONE
     forced: Tensor  # [rows] the token to take whatever is banned, or NONE
     logprobs: Tensor  # [rows] how many alternatives to report, or NONE for no logprobs at all
+    # [rows] 0 for logprobs of the raw logits. 1 for those of the distribution that the token is drawn from,
+    # in which a forced or greedy token is certain.
+    processed: Tensor
     ban_starts: Tensor  # [rows] where the row's bitmask begins in `bans`, or NONE
     bans: Tensor  # [any] bit t % 32 of word t // 32 bans token t
 
@@ -277,5 +280,5 @@ class Samples:
     marked: Tensor  # [rows] 1 if a watermark key drew it, else 0
     logprobs: Tensor  # float32 [rows]
     ranks: Tensor  # [rows] 1 + the number of strictly likelier tokens
-    top_tokens: Tensor  # [rows, TOP_LOGPROBS] likeliest first, a tie by lowest id
-    top_logprobs: Tensor  # float32 [rows, TOP_LOGPROBS]
+    top_tokens: Tensor  # [rows, TOP_LOGPROBS] likeliest first, a tie by lowest id; NONE if no more can occur
+    top_logprobs: Tensor  # float32 [rows, TOP_LOGPROBS]; unwritten beside NONE

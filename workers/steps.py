@@ -70,6 +70,7 @@ class SamplerRow(Struct, gc=False):
     forced: int | None
     logprobs: int | None  # how many alternatives to report
     bans: bytes | None = None  # a bitmask of tokens
+    processed: bool = False  # whether the logprobs are those that the token is drawn from
 
 
 class SamplerPlan(Struct):

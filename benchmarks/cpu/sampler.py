@@ -28,7 +28,10 @@ def compare(rounds: int) -> dict[str, Figures]:
 
     kernels, tables = NumbaKernels(machine.cores()), _tables(histories, banned)
     numbers, absent = torch.arange(ROWS, dtype=torch.int32), torch.full((ROWS,), NONE, dtype=torch.int32)
-    rows = Rows(numbers, numbers, numbers * 0 + HALF_HISTORY, absent[:, None], absent, absent, absent, absent)
+    zeros = numbers * 0
+    rows = Rows(
+        numbers, numbers, zeros + HALF_HISTORY, absent[:, None], absent, absent, zeros, absent, absent
+    )
     top = torch.zeros(ROWS, TOP_LOGPROBS)
     out = Samples(absent.clone(), absent.clone(), torch.zeros(ROWS), absent.clone(), top.int(), top)
 

@@ -26,6 +26,7 @@ RoundingName = Literal["auto", "float32", "bfloat16", "int8"]
 Dedup = Literal["none", "single_turn", "all"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 KernelSet = Literal["auto", "numba", "triton"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 ToolFormatName = Literal[
     "auto", "hermes", "llama3", "mistral", "mistral_args", "qwen_xml", "harmony", "gemma4", "glm45", "glm47",
     "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v41", "phi4", "pythonic", "lfm2", "olmo3",
@@ -72,6 +73,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Named lists, each with `logit_bias` or `ban_scripts`. A request picks one by `logit_bias_preset`."""
     request_defaults: Annotated[dict[str, Any], MODEL, SHAPES_REQUESTS] = {}
     """Values for the fields that a request leaves out, such as `temperature`. They beat the model's own."""
+    logprobs_mode: Annotated[LogprobsMode, MODEL, SHAPES_REQUESTS] = "raw_logprobs"
+    """Whether a reply's logprobs are the model's own, or those it was sampled from. A request may choose."""
     unknown_fields: Annotated[Literal["refuse", "warn"], MODEL, ANYWHERE] = "refuse"
     """Whether an unknown request field gets a 400, or is only named in a response header."""
     exclude_input_in_output: Annotated[bool, MODEL, OVER_HTTP | FINGERPRINT] = False

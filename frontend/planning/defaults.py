@@ -89,6 +89,8 @@ def _as_fields(settings: Settings) -> Fields:
     for name in settings.request_defaults:
         if name in _PER_REQUEST:
             raise RequestError(f"{name} cannot have a default. Give it in each request.")
+        if name == "logprobs_mode":
+            raise RequestError("logprobs_mode is a setting of its own.")
         if name not in allowed:
             nearest = difflib.get_close_matches(name.lower(), allowed, n=1)
             hint = f" Did you mean {nearest[0]}?" if nearest else ""

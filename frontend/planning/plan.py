@@ -91,6 +91,7 @@ def _shared_settings(options: RequestOptions, bias: PackedBias | None, model: Se
     settings = model.settings
     model.check_ids(options.stop_token_ids, "stop_token_ids")
     model.check_ids(options.completion_token_ids, "completion_token_ids")
+    logprobs_mode = options.logprobs_mode or settings.logprobs_mode
     return Request(
         id="",
         prompt=(),
@@ -110,6 +111,7 @@ def _shared_settings(options: RequestOptions, bias: PackedBias | None, model: Se
         skip_special_tokens=options.skip_special_tokens,
         bad_words=_strings(options.bad_words, "bad_words", settings.max_bad_words, settings),
         logprobs=options.logprobs,
+        processed_logprobs=options.logprobs is not None and logprobs_mode == "processed_logprobs",
         prompt_logprobs=options.prompt_logprobs,
         cache_salt=options.cache_salt,
     )

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Raw, Struct, field
 
 from sameseed.core.messages import MAX_TOP_LOGPROBS
+from sameseed.core.settings.settings import LogprobsMode
 from sameseed.frontend.chat.conversation import Conversation
 
 # The sampler works in float32, which must hold these numbers and their inverses.
@@ -79,6 +80,7 @@ class RequestOptions(Struct, frozen=True, kw_only=True):
     reasoning_max_tokens: CountOrOff | None = None
 
     logprobs: TopLogprobs | None = None
+    logprobs_mode: LogprobsMode | None = None
     prompt_logprobs: TopLogprobs | None = None
     return_token_ids: bool = False
 

@@ -76,7 +76,8 @@ def _sure_logprobs(request: Request) -> int:
     may_stop = not request.ignore_eos or request.stop or request.stop_token_ids
     min_tokens = 0 if request.grammar else request.min_tokens  # a grammar may end a reply sooner
     tokens = (min_tokens if may_stop else request.max_tokens) - len(request.reply)
-    return max(tokens, 0) * (1 + request.logprobs)
+    alternatives = min(request.logprobs, 1) if request.processed_logprobs else request.logprobs
+    return max(tokens, 0) * (1 + alternatives)
 
 
 def _too_large(problem: str, advice: str) -> RequestError:

@@ -24,12 +24,25 @@ def sample_row(
     token, marked = choose(logits[: tables.vocabulary], rows, row, tables, watermark)
     out.tokens[row], out.marked[row] = token, marked
     alternatives = int(rows.logprobs[row])
-    if alternatives != NONE and token >= 0:
-        logprobs = logits.log_softmax(dim=0)
-        real = logits[: tables.vocabulary]
-        top = real.argsort(descending=True, stable=True)[:alternatives]
-        out.logprobs[row], out.ranks[row] = logprobs[token], 1 + (real > real[token]).sum()
-        out.top_tokens[row, : len(top)], out.top_logprobs[row, : len(top)] = top, logprobs[top]
+    if alternatives == NONE or token < 0:
+        return
+    if rows.processed[row]:
+        logits = drawn_from(logits[: tables.vocabulary], rows, row, tables, token)
+    logprobs, real = logits.log_softmax(dim=0), logits[: tables.vocabulary]
+    out.logprobs[row], out.ranks[row] = logprobs[token], 1 + (real > real[token]).sum()
+    top = real.argsort(descending=True, stable=True)[:alternatives]
+    out.top_tokens[row, : len(top)] = NONE
+    top = top[real[top] > -torch.inf]
+    out.top_tokens[row, : len(top)], out.top_logprobs[row, : len(top)] = top, logprobs[top]
+
+
+def drawn_from(logits: Tensor, rows: Rows, row: int, tables: SlotTables, token: int) -> Tensor:
+    """The scores whose softmax gave `token`."""
+    slot = int(rows.slots[row])
+    if rows.forced[row] != NONE or tables.reals[slot, Real.TEMPERATURE] == 0:
+        return torch.where(torch.arange(len(logits), device=logits.device) == token, 0, -torch.inf)
+    scores = adjusted(logits, rows, row, tables)
+    return truncated(scores, tables.reals[slot], int(tables.wholes[slot, Whole.TOP_K]))
 
 
 def choose(

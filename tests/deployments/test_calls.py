@@ -66,6 +66,9 @@ def test_a_messages_ages_travel_in_no_class_that_the_release_lacks():
 
 def test_the_same_settings_have_the_released_digest():
     assert planning_digest(make_settings()).hex() == "897b769a8ba9b507e4a307fccf1413a8"
+    assert planning_digest(make_settings(logprobs_mode="processed_logprobs")) != planning_digest(
+        make_settings()
+    )
     settings = make_settings(
         model="m",
         revision="r",

@@ -52,7 +52,10 @@ def random_request(pick, name, engine, stems):
         "cache_salt": [None, None, "x"],
     }
     settings = {field: pick.choice(options) for field, options in choices.items()}
-    return request(prompt, name, seed=pick.getrandbits(64), max_tokens=max_tokens, **settings)
+    seed = pick.getrandbits(64)
+    return request(
+        prompt, name, seed=seed, max_tokens=max_tokens, processed_logprobs=seed % 2 == 1, **settings
+    )
 
 
 def random_engine(pick, solo, requests, crowded):

@@ -157,7 +157,11 @@ def mixed_requests(
     return [
         request("greedy", whole_pages - 1, sampling=Sampling(temperature=0)),
         request(
-            "truncated", short - 1, sampling=structs.replace(EVERY_SETTING, watermarking=marked), bias=bias(2)
+            "truncated",
+            short - 1,
+            sampling=structs.replace(EVERY_SETTING, watermarking=marked),
+            bias=bias(2),
+            processed_logprobs=True,
         ),
         request("scored", short // 3, sampling=Sampling(watermarking=marked), prompt_logprobs=1),
         # The bias makes its reply repeat the prompt's last token, so that any model accepts drafts.

@@ -96,6 +96,7 @@ class SamplerTrial(Trial):
             drafts=drafts.masked_fill(torch.arange(MOST_DRAFTS) >= drafted[:, None], NONE),
             forced=column(*[NONE] * 12, self.pick.randrange(self.shape.vocabulary)),
             logprobs=column(NONE, NONE, NONE, 0, 3, TOP_LOGPROBS),
+            processed=column(0, 1),
             ban_starts=column(*[NONE] * 10, *[1] * 6, 1 + self.words),
             bans=torch.cat([self.bitmask(1 + self.words), torch.full((self.words,), -1, dtype=torch.int32)]),
         )

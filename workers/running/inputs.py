@@ -163,6 +163,7 @@ class SamplerInputs:
             "drafts": (rows * self._most_drafts, NONE),
             "forced": (rows, NONE),
             "logprobs": (rows, NONE),
+            "processed": (rows, 0),
             "ban_starts": (rows, NONE),
             "commit_slots": (rows * self._most_commits, NONE),
             "commit_indexes": (rows * self._most_commits, 0),
@@ -189,6 +190,7 @@ class SamplerInputs:
             columns["drafts"] += row.drafts + [NONE] * (self._most_drafts - len(row.drafts))
             columns["forced"].append(NONE if row.forced is None else row.forced)
             columns["logprobs"].append(NONE if row.logprobs is None else row.logprobs)
+            columns["processed"].append(row.processed)
             columns["ban_starts"].append(NONE if row.bans is None else len(heap))
             heap.frombytes(row.bans or b"")
         self._buffer.write(self._layout(rows), columns, heap)

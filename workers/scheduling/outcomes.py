@@ -4,7 +4,7 @@ from http import HTTPStatus
 
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import Failure, Logprob, Output
-from sameseed.kernels.operands import NO_TOKEN_LEFT, NOT_FINITE
+from sameseed.kernels.operands import NO_TOKEN_LEFT, NONE, NOT_FINITE
 from sameseed.workers.scheduling.sequence import Sequence
 from sameseed.workers.scheduling.work import Work
 from sameseed.workers.steps import Results
@@ -69,7 +69,7 @@ def _token(results: Results, row: int) -> int:
 
 def _logprob(results: Results, row: int, alternatives: int) -> Logprob:
     tokens, values = results.top_tokens[row, :alternatives], results.top_logprobs[row, :alternatives]
-    top = list(zip(tokens.tolist(), values.tolist(), strict=True))
+    top = [pair for pair in zip(tokens.tolist(), values.tolist(), strict=True) if pair[0] != NONE]
     return Logprob(float(results.logprobs[row]), int(results.ranks[row]), top)
 
 

@@ -52,6 +52,7 @@ class Work:
             at = len(sequence.tokens) + depth
             source, position, drafts = at - 1 + shift, at - len(request.prompt), self.drafts[:depth]
             bans = None if restriction.bans is None else restriction.bans.tobytes()
+            forced, processed = restriction.forced, request.processed_logprobs
             plan.rows.append(
-                SamplerRow(source, slot, position, drafts, restriction.forced, request.logprobs, bans)
+                SamplerRow(source, slot, position, drafts, forced, request.logprobs, bans, processed)
             )

@@ -83,6 +83,26 @@ def draw(
 
 
 @inline
+def drop_unreachable(scores: Any, weights: Any, size: int, floor: Any, top_p: float) -> None:
+    """After `draw`, set to -inf each score that is below `floor` or outside the nucleus.
+
+    The nucleus's edge is found by bisecting the floats' bits with the test of `draw`, so the two agree.
+    """
+    if top_p < 1:
+        allowed = top_p * _mass_above(scores, weights, size, float32(-math.inf))
+        inside, outside = 0, _INFINITY_BITS
+        while inside + 1 < outside:
+            middle = (inside + outside) // 2
+            if _mass_above(scores, weights, size, _negated(middle)) < allowed:
+                inside = middle
+            else:
+                outside = middle
+        floor = max(floor, _negated(inside))
+    for i in range(0, size, LANES):
+        store(scores + i, where(load(scores + i) >= floor, load(scores + i), -math.inf))
+
+
+@inline
 def _mass_above(scores: Any, weights: Any, size: int, score: Any) -> Any:
     masses = full(0, float64)
     for i in range(0, size, LANES):

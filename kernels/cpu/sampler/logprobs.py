@@ -1,4 +1,4 @@
-"""A token's logprob, its rank and the likeliest alternatives, from the raw logits."""
+"""A token's logprob, its rank and the likeliest alternatives, from logits or from the sampler's scores."""
 
 import math
 from typing import Any
@@ -47,8 +47,8 @@ def rank(logits: Any, size: int, token: int) -> Any:
 
 
 @inline
-def find_top(logits: Any, size: int, count: int, top: Any) -> None:
-    """Write the `count` likeliest tokens to `top`, by insertion."""
+def find_top(logits: Any, size: int, count: int, top: Any) -> int:
+    """Write the `count` likeliest tokens to `top`, by insertion. Return how many are above -inf."""
     found, bar = 0, float32(-math.inf)
     for i in range(0, size, LANES):
         if not to_bits(_load(logits, i, size) > bar):
@@ -63,3 +63,4 @@ def find_top(logits: Any, size: int, count: int, top: Any) -> None:
                 top[place] = token
                 if found == count:
                     bar = logits[top[count - 1]]
+    return found

@@ -21,7 +21,7 @@ from sameseed.kernels.cpu.jit.vectors import (
     total,
     where,
 )
-from sameseed.kernels.cpu.sampler.draw import CHUNK, draw, top_k_floor
+from sameseed.kernels.cpu.sampler.draw import CHUNK, draw, drop_unreachable, top_k_floor
 from sameseed.kernels.cpu.sampler.logprobs import find_top, log_total, rank
 from sameseed.kernels.cpu.sampler.noise import WatermarkFields, source_of
 from sameseed.kernels.operands import LOGIT_LIMIT, NO_TOKEN_LEFT, NONE, NOT_FINITE, Real, Whole
@@ -37,6 +37,7 @@ class RowsFields:
     drafts: IntegerTable
     forced: Integers
     logprobs: Integers
+    processed: Integers
     ban_starts: Integers
     bans: Integers
 
@@ -89,11 +90,12 @@ def sample(a: Sample, first: int, last: int, scratch: Floats) -> None:
             token, marked = _choose(a, row, scratch)
             a.out.tokens[row], a.out.marked[row] = token, marked
             if a.rows.logprobs[row] != NONE and token >= 0:
-                _report(a, row, token)
+                _report(a, row, token, scratch)
 
 
 @inline
 def _choose(a: Sample, row: int, scores: Any) -> tuple[int, bool]:
+    """After a draw, a row with processed logprobs has in `scores` those that it was drawn from."""
     slot, vocabulary = a.rows.slots[row], a.tables.counts.width
     reals, wholes, drafts = a.tables.reals[slot], a.tables.wholes[slot], a.rows.drafts[row]
     depth = 0
@@ -121,7 +123,10 @@ def _choose(a: Sample, row: int, scores: Any) -> tuple[int, bool]:
     floor = top_k_floor(scores, size, top_k) if 0 < top_k < vocabulary else float32(-math.inf)
     source = source_of(wholes, a.rows.positions[row], a.tables.history[slot], drafts, depth, a.watermark)
     top_p, min_score = reals[Real.TOP_P.value], reals[Real.LOG_MIN_P.value]
-    return draw(scores, scores + size, size, floor, top_p, min_score, source), source.marked
+    token = draw(scores, scores + size, size, floor, top_p, min_score, source)
+    if a.rows.processed[row]:
+        drop_unreachable(scores, scores + size, size, max(floor, min_score), top_p)
+    return token, source.marked
 
 
 @inline
@@ -179,14 +184,22 @@ def _first_equal(scores: Any, value: Any) -> int:
 
 
 @inline
-def _report(a: Sample, row: int, token: int) -> None:
-    logits, vocabulary = a.logits[row], a.tables.counts.width
-    normalizer = log_total(logits, a.logits.width)
-    a.out.logprobs[row] = logits[token] - normalizer
-    a.out.ranks[row] = rank(logits, vocabulary, token)
+def _report(a: Sample, row: int, token: int, scores: Any) -> None:
+    values, width, vocabulary = a.logits[row], a.logits.width, a.tables.counts.width
+    if a.rows.processed[row]:
+        values, width = scores, vocabulary
+        if a.rows.forced[row] != NONE or a.tables.reals[a.rows.slots[row]][Real.TEMPERATURE.value] == 0:
+            for i in range(0, vocabulary, LANES):
+                store(scores + i, full(-math.inf, float32))
+            scores[token] = 0
+    normalizer = log_total(values, width)
+    a.out.logprobs[row] = values[token] - normalizer
+    a.out.ranks[row] = rank(values, vocabulary, token)
     count = min(a.rows.logprobs[row], vocabulary)
     if count:
         top = a.out.top_tokens[row]
-        find_top(logits, vocabulary, count, top)
-        for place in range(count):
-            a.out.top_logprobs[row][place] = logits[top[place]] - normalizer
+        found = find_top(values, vocabulary, count, top)
+        for place in range(found):
+            a.out.top_logprobs[row][place] = values[top[place]] - normalizer
+        for place in range(found, count):
+            top[place] = NONE

@@ -21,4 +21,4 @@ def sample(logits: Tensor, rows: Rows, tables: SlotTables, watermark: Watermark 
     truncate(rows, tables, scratch)
     choose_noise(rows, tables, watermark, scratch)
     draw(rows, scratch, out)
-    report_logprobs(logits, rows, tables.vocabulary, out)
+    report_logprobs(logits, rows, tables.vocabulary, scratch, out)

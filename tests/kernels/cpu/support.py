@@ -53,11 +53,14 @@ def one_slot(
     )
 
 
-def sample(kernels, logits, tables, positions, watermark=None):
+def sample(
+    kernels, logits, tables, positions, watermark=None, *, logprobs=NONE, processed=False, forced=NONE
+):
     count = len(positions)
     absent = torch.full((count,), NONE, dtype=torch.int32)
     slots = torch.zeros_like(absent)
-    rows = Rows(slots, slots, integers(positions), absent[:, None], absent, absent, absent, absent)
+    asked = (slots + value for value in (forced, logprobs, processed))
+    rows = Rows(slots, slots, integers(positions), absent[:, None], *asked, absent, absent)
     top = torch.zeros(count, TOP_LOGPROBS)
     out = Samples(absent.clone(), absent.clone(), torch.zeros(count), absent.clone(), top.int(), top)
     kernels.sample(logits.expand(count, -1), rows, tables, watermark, out)

@@ -9,7 +9,7 @@ import transformers
 from scipy.stats import chisquare
 
 from sameseed.kernels.cpu import NumbaKernels
-from sameseed.kernels.operands import Watermark
+from sameseed.kernels.operands import NONE, TOP_LOGPROBS, Watermark
 from sameseed.kernels.reference import ReferenceKernels, noise
 from tests.kernels.cpu.support import one_slot, sample
 from tests.support.watermark_words import each_known_word
@@ -40,6 +40,16 @@ def assert_follows(tokens, scores):
     rare[expected.masked_fill(rare, math.inf).argmin()] = True
     pooled = [[*column[~rare].tolist(), column[rare].sum().item()] for column in (counts, expected)]
     assert chisquare(*pooled).pvalue > 1e-3
+
+
+def assert_reports(out, scores):
+    """The samples' logprobs, ranks and alternatives are those of the softmax of `scores`."""
+    expected = scores.double().log_softmax(0).float()
+    top = scores.argsort(descending=True, stable=True)[: min(TOP_LOGPROBS, scores.isfinite().sum())]
+    torch.testing.assert_close(out.logprobs, expected[out.tokens], atol=1e-5, rtol=0)
+    assert out.ranks.tolist() == [1 + (scores > scores[token]).sum() for token in out.tokens]
+    assert out.top_tokens[-1].tolist() == top.tolist() + [NONE] * (TOP_LOGPROBS - len(top))
+    torch.testing.assert_close(out.top_logprobs[-1, : len(top)], expected[top], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -88,8 +98,13 @@ def test_the_same_tokens_are_kept_as_by_transformers(seed):
         "prompt": tuple(pick.choices(range(size), k=20)),
         "bias": bias.masked_fill(bias > 0.4, -math.inf),
     }
-    drawn = sample(CPU, logits, one_slot(size, **settings), range(20_000)).tokens
-    assert drawn.unique().tolist() == processed(logits, **settings).isfinite().nonzero()[:, 0].tolist()
+    tables, expected = one_slot(size, **settings), processed(logits, **settings)
+    drawn = sample(CPU, logits, tables, range(20_000)).tokens
+    assert drawn.unique().tolist() == expected.isfinite().nonzero()[:, 0].tolist()
+    for kernels, rows in ((CPU, 50), (ReferenceKernels(), 1)):
+        out = sample(kernels, logits, tables, range(rows), logprobs=TOP_LOGPROBS, processed=True)
+        assert out.tokens.equal(drawn[:rows])
+        assert_reports(out, expected)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +114,9 @@ def test_a_large_vocabulary_gives_the_winner_among_the_tokens_that_transformers_
     logits = 2 * torch.randn(151_936, generator=torch.Generator().manual_seed(2))
     kept = processed(logits, **settings)
     expected = [int((kept + noise.seed_noise(len(kept), position, (1, 2))).argmax()) for position in range(6)]
-    assert sample(CPU, logits, one_slot(len(logits), **settings), range(6)).tokens.tolist() == expected
+    tables = one_slot(len(logits), **settings)
+    assert sample(CPU, logits, tables, range(6)).tokens.tolist() == expected
+    assert_reports(sample(CPU, logits, tables, range(6), logprobs=TOP_LOGPROBS, processed=True), kept)
 
 
 @BOTH
@@ -112,6 +129,19 @@ def test_ties_at_a_cut_are_all_kept(kernels, settings):
         3,
         4,
     ]
+    out = sample(kernels, logits, one_slot(5, **settings), [0], logprobs=5, processed=True)
+    assert out.top_tokens[0, :5].tolist() == [2, 1, 3, 4, NONE]
+
+
+@BOTH
+@pytest.mark.parametrize(("temperature", "forced", "token"), [(0, NONE, 29), (1, 3, 3), (0, 3, 3)])
+def test_a_greedy_or_forced_token_was_certain(kernels, temperature, forced, token):
+    tables = one_slot(30, temperature=temperature)
+    out = sample(
+        kernels, torch.arange(30.0), tables, [0], logprobs=TOP_LOGPROBS, processed=True, forced=forced
+    )
+    assert out.logprobs.item() == 0
+    assert_reports(out, torch.where(torch.arange(30) == token, 0, -math.inf))
 
 
 @BOTH

@@ -9,14 +9,15 @@ import triton.language as tl
 
 from harness.synthetic import Controls, SamplerOperands
 from sameseed.kernels.gpu.sampler import noise
+from sameseed.kernels.gpu.sampler.logprobs import report_logprobs
 from sameseed.kernels.gpu.sampler.noise import choose_noise, seed_exponential, token_words, watermark_uniform
 from sameseed.kernels.gpu.sampler.scores import score
 from sameseed.kernels.gpu.sampler.scratch import DIVISOR, LIMIT, MARKED, Scratch
 from sameseed.kernels.gpu.sampler.truncation import truncate
-from sameseed.kernels.operands import Watermark, Whole
+from sameseed.kernels.operands import NONE, Watermark, Whole
 from sameseed.kernels.reference.sampler import truncated
 from sameseed.workers.check.kernels import compare_kernels
-from sameseed.workers.check.sampling import WatermarkTrial
+from sameseed.workers.check.sampling import WatermarkTrial, blank_samples
 from sameseed.workers.check.trial import TrialShape
 from tests.kernels.gpu.device.conftest import ON_GPU
 from tests.kernels.gpu.support import failures
@@ -49,7 +50,7 @@ def test_rows_of_several_tiles_match_the_reference(kernels):
         (1, False, {"top_k": 1300, "top_p": 0.5, "temperature": 2}),  # more than a row has peaks
     ],
 )
-def test_exactly_the_right_tokens_survive(kernels, spread, ties, settings):
+def test_exactly_the_right_tokens_survive_and_share_the_processed_logprobs(kernels, spread, ties, settings):
     controls = replace(PLAIN, **settings)
     sampling = SamplerOperands(1, VOCABULARY, 8, controls, kernels.device)
     logits = spread * torch.randn(VOCABULARY, generator=torch.Generator().manual_seed(0))
@@ -61,7 +62,17 @@ def test_exactly_the_right_tokens_survive(kernels, spread, ties, settings):
 
     reals = sampling.tables.reals[0].cpu()
     survivors = (logits.max() - logits) / reals[0] <= scratch.scales[0, LIMIT.value].cpu()
-    assert survivors.equal(truncated(logits, reals, controls.top_k).isfinite())
+    expected = truncated(logits, reals, controls.top_k)
+    assert survivors.equal(expected.isfinite())
+
+    out, least_likely = blank_samples(kernels, 1), expected.nan_to_num(neginf=1).argmin()
+    out.tokens[0], sampling.rows.logprobs[0], sampling.rows.processed[0] = least_likely, 2, 1
+    report_logprobs(on_device, sampling.rows, VOCABULARY, scratch, out)
+    logprob = expected.double().log_softmax(0)[least_likely].item()
+    assert out.logprobs.item() == pytest.approx(logprob, abs=1e-5)
+    assert out.ranks.item() == 1 + (expected > expected[least_likely]).sum()
+    top = expected.argsort(descending=True, stable=True)[:2]
+    assert out.top_tokens[0, :2].tolist() == top.masked_fill(~survivors[top], NONE).tolist()
 
 
 @triton.jit
