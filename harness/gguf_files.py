@@ -1,6 +1,8 @@
 """Writes a folder of `tiny_checkpoint` as GGUF, with the `gguf` library, as llama.cpp's converter would."""
 
 import json
+import math
+import re
 from pathlib import Path
 
 import gguf
@@ -10,24 +12,36 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoTokenizer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from harness.gguf_keys import config_keys
+from harness.gguf_layout import laid_out
+
 Types = gguf.GGMLQuantizationType
-_ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
+_ARCHITECTURES = {
+    "mistral": "llama",
+    "mixtral": "llama",
+    "ministral3": "mistral3",
+    "gemma4_unified": "gemma4",
+    "gpt_oss": "gpt-oss",
+}
+_OFFSET_NORMS = ("gemma2", "gemma3", "qwen3next", "qwen35", "qwen35moe")
 _VALUE_TYPES = {bool: "bool", int: "uint32", float: "float32", str: "string", list: "array"}
 
 
-def write_gguf(folder, path, types=("F32",), *, keys=None, tensors=None, **options):
+def write_gguf(folder, path, types=("F32",), *, keys=None, tensors=None, joined=False, **options):
     """The matrices get the `types` in turn, and the folder's weights become what the file dequantizes to.
 
     `keys` and `tensors` are added to the file's, or with the value None removed. `options` are the writer's.
+    With `joined`, the matrices that the converter can join are joined.
     """
-    config = AutoConfig.from_pretrained(folder)
-    architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
+    whole = AutoConfig.from_pretrained(folder)
+    config, architecture = whole.get_text_config(), _architecture(whole)
     writer = gguf.GGUFWriter(path, architecture, **options)
-    own = {f"{architecture}.{key}": value for key, value in _config_keys(config).items()}
+    own = {f"{architecture}.{key}": value for key, value in config_keys(config).items()}
     for key, value in (own | tokenizer_keys(AutoTokenizer.from_pretrained(folder)) | (keys or {})).items():
         if value is not None:
             getattr(writer, f"add_{_VALUE_TYPES[type(value)]}")(key, value)
-    for name, tensor in (_tensors(Path(folder), config, architecture, types) | (tensors or {})).items():
+    converted = _tensors(Path(folder), config, architecture, types, joined)
+    for name, tensor in (converted | (tensors or {})).items():
         if tensor is not None:
             writer.add_tensor(name, tensor[0], raw_dtype=tensor[1])
     writer.write_header_to_file()
@@ -66,66 +80,63 @@ def tokenizer_keys(tokenizer, pre="gpt-2"):
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | template
 
 
-def _config_keys(config):
-    keys = {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "attention.head_count": config.num_attention_heads,
-    }
-    if config.model_type == "gpt2":
-        eps = config.layer_norm_epsilon
-        return keys | {"feed_forward_length": 4 * config.n_embd, "attention.layer_norm_epsilon": eps}
-    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-    keys |= {
-        "feed_forward_length": config.intermediate_size,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": getattr(config, "head_dim", None),
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "rope.freq_base": rope["rope_theta"],
-        "rope.freq_base_swa": config.rope_parameters.get("sliding_attention", {}).get("rope_theta"),
-    }
-    if rope["rope_type"] in ("linear", "yarn"):
-        keys |= {
-            "rope.scaling.type": rope["rope_type"],
-            "rope.scaling.factor": rope["factor"],
-            "rope.scaling.original_context_length": rope.get("original_max_position_embeddings"),
-        }
-    if config.model_type.startswith("gemma"):
-        keys |= {
-            "attention.sliding_window": config.sliding_window,
-            "attn_logit_softcapping": config.attn_logit_softcapping,
-            "final_logit_softcapping": config.final_logit_softcapping,
-        }
-    return keys
-
-
-def _tensors(folder, config, architecture, types):
-    (number,) = [number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
-    names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
-    weights = {
-        name: weight.float().clone() for name, weight in load_file(folder / "model.safetensors").items()
-    }
+def _tensors(folder, config, architecture, types, joined):
+    saved = load_file(folder / "model.safetensors")
+    everything = torch.cat([weight.float().flatten() for weight in saved.values()])
+    # Laying out the indexes of the weights shows where each one goes, and so where to write it back.
+    runs = torch.arange(len(everything)).split([weight.numel() for weight in saved.values()])
+    indexes = {name: run.view(saved[name].shape) for name, run in zip(saved, runs, strict=True)}
     tensors, matrices = {}, 0
-    for name, weight in sorted(weights.items()):
-        weight = weight.T if architecture == "gpt2" and ".c_" in name and weight.ndim == 2 else weight
-        kind, data = Types.F32, weight.numpy()
-        if weight.ndim == 2 and "wpe" not in name:
+    for name, index in laid_out(indexes, config, architecture, joined).items():
+        weight, kind = everything[index.contiguous()], Types.F32
+        if "ffn_gate_inp" in name and name.endswith(".weight"):  # as in real models, which are bfloat16
+            everything[index] = weight = weight.bfloat16().float()
+        data = _shifted(name, weight, architecture).numpy()
+        if weight.ndim > 1 and not re.search(r"position_embd|ffn_gate_inp|ssm_conv1d|\.bias", name):
             kind, matrices = Types[types[matrices % len(types)]], matrices + 1
-            try:
-                data = gguf.quantize(np.ascontiguousarray(data), kind)
-            except NotImplementedError:
-                data = random_blocks(kind, *weight.shape, seed=matrices)
-            weight.copy_(torch.from_numpy(gguf.dequantize(data, kind)))
-        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
-            data = data[np.arange(len(data)).reshape(-1, 2, config.head_dim // 2).swapaxes(1, 2).ravel()]
-        if architecture.startswith("gemma") and name.endswith("norm.weight"):
-            data = data + 1
-        tensors[names.get_name(name, (".weight", ".bias"))] = np.ascontiguousarray(data), kind
-    save_file(weights, folder / "model.safetensors")
-    if getattr(config, "rope_parameters", {}).get("rope_type") == "llama3":
-        plain = config.rope_parameters["rope_theta"] ** -(
-            torch.arange(0, config.head_dim, 2) / config.head_dim
-        )
-        tensors["rope_freqs.weight"] = (plain / ROPE_INIT_FUNCTIONS["llama3"](config)[0]).numpy(), Types.F32
-    return tensors
+            kind, data = _quantized(data, kind, seed=matrices)
+            everything[index] = torch.from_numpy(gguf.dequantize(data, kind))
+        tensors[name] = data, kind
+    save_file({name: everything[index] for name, index in indexes.items()}, folder / "model.safetensors")
+    return tensors | {name: (np.float32(values), Types.F32) for name, values in _additions(config).items()}
+
+
+def _shifted(name, weight, architecture):
+    if name.endswith(".ssm_a"):
+        return -weight.exp()
+    is_offset = architecture in _OFFSET_NORMS and name.endswith("norm.weight") and "ssm_norm" not in name
+    return weight + 1 if is_offset else weight
+
+
+def _quantized(data, kind, seed):
+    if data.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
+        kind = Types.F16
+    try:
+        return kind, gguf.quantize(data, kind)
+    except NotImplementedError:
+        blocks = random_blocks(kind, math.prod(data.shape[:-1]), data.shape[-1], seed)
+        return kind, blocks.reshape(*data.shape[:-1], -1)
+
+
+def _additions(config):
+    """The tensors that are not in the checkpoint."""
+    rope = getattr(config, "rope_parameters", {})
+    if rope.get("rope_type") == "llama3":
+        plain = rope["rope_theta"] ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
+        return {"rope_freqs.weight": (plain / ROPE_INIT_FUNCTIONS["llama3"](config)[0]).tolist()}
+    if rope.get("rope_type") == "longrope":
+        return {f"rope_factors_{length}.weight": rope[f"{length}_factor"] for length in ("short", "long")}
+    if config.model_type.startswith("gemma4"):
+        pairs = config.per_layer_config["full_attention"].head_dim // 2
+        turning = int(pairs * rope["full_attention"]["partial_rotary_factor"])
+        return {"rope_freqs.weight": [1] * turning + [1e30] * (pairs - turning)}
+    if config.model_type.startswith(("qwen3_5", "qwen3_next")):
+        return {f"blk.{config.num_hidden_layers}.nextn.enorm.weight": [1] * config.hidden_size}
+    return {}
+
+
+def _architecture(config):
+    if config.model_type == "granitemoehybrid":
+        return "granitemoe" if config.num_local_experts else "granite"
+    name = config.model_type.removesuffix("_text")
+    return _ARCHITECTURES.get(name, name.replace("_", ""))

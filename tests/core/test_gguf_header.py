@@ -61,10 +61,12 @@ def test_sampling_defaults_end_tokens_and_named_templates(write, caplog):
         "general.sampling.xtc_probability": 0.0,
         "general.sampling.penalty_last_n": 64,
         "tokenizer.ggml.eot_token_id": 1,
+        "tokenizer.ggml.suppress_tokens": [7],
         "tokenizer.chat_template.tool_use": "{{ tools }}",
     }
     model = served(write(keys=keys))
     assert model.generation.sampling == {"temperature": 0.7, "top_k": 20}
+    assert model.generation.biases == {7: -np.inf}
     assert model.vocabulary.end_tokens == {0, 1, 2}  # by its name, as eot, and as eos
     assert (model.template.source, model.template.traits.lists_tools) == (CHATML, True)
     assert "not applied: general.sampling.mirostat, general.sampling.penalty_last_n." in caplog.text
@@ -98,7 +100,12 @@ def test_a_folder_of_gguf_files_is_told_from_a_model(write, tmp_path):
     [
         ({"general.architecture": "mamba"}, "'mamba' is not supported"),
         ({"general.type": "adapter"}, "LoRA adapter"),
-        ({"llama.expert_count": 8}, "mixture of experts"),
+        ({"general.architecture": "deepseek2", "deepseek2.attention.kv_lora_rank": 8}, "latent attention"),
+        ({"prism.hadamard.version": 1}, "stored rotated"),
+        ({"llama.attention.head_count_kv": [2]}, "head_count_kv has 1 items, and block_count is 2"),
+        ({"llama.nextn_predict_layers": 2}, "leaves no other layer"),
+        ({"llama.feed_forward_length": None}, "lacks feed_forward_length"),
+        ({"llama.rope.scaling.attn_factor": 1.2}, "attn_factor"),
         ({"llama.block_count": None}, "missing required field `block_count`"),
         ({"llama.block_count": 9999}, "lacks the tensor blk.9998"),
         ({"llama.attention.head_count": 0}, "head_count"),
@@ -116,6 +123,12 @@ def test_a_folder_of_gguf_files_is_told_from_a_model(write, tmp_path):
 )
 def test_a_key_that_cannot_work_is_named(write, keys, message):
     assert_refused(write(keys=keys), message)
+
+
+def test_mamba_layers_are_refused_by_name(write):
+    skip = {"blk.0.ssm_d": (np.ones(4, np.float32), Types.F32)}
+    path = write(keys={"general.architecture": "granitehybrid"}, tensors=skip)
+    assert_refused(path, "'granitehybrid' is not supported, since it has Mamba layers")
 
 
 def test_another_type_is_refused_by_name(write):

@@ -8,13 +8,22 @@ import numpy as np
 import pytest
 import sentencepiece
 from tokenizers import Regex, Tokenizer, pre_tokenizers
+from transformers import GemmaTokenizer
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
 from harness.checkpoints import GPT2, SMOL
 from harness.gguf_files import tokenizer_keys, write_gguf
-from harness.tokenizers import CORPUS, reasoning_tokenizer, vocabulary_of
+from harness.tokenizers import (
+    CORPUS,
+    byte_level_tokenizer,
+    reasoning_tokenizer,
+    sentencepiece_tokenizer,
+    vocabulary_of,
+)
 from sameseed.core.checkpoint import open_checkpoint
-from sameseed.core.checkpoint.gguf.tokenizer import SPLITTINGS
+from sameseed.core.checkpoint.gguf.header import Header
+from sameseed.core.checkpoint.gguf.splittings import SPLITTINGS
+from sameseed.core.checkpoint.gguf.tokenizer import build_tokenizer, read_tokenizer
 from sameseed.core.tokens.vocabulary import Vocabulary
 
 WORDS = [
@@ -146,3 +155,61 @@ def test_sentencepiece(with_keys, prefix, defined):
         assert (ids := tokenizer.encode(text)) == original.encode(text, add_bos=True)
         assert tokenizer.decode(ids[1:]) == text
         assert vocabulary.decode(ids) == " " * (prefix and text != "") + text
+
+
+def stored(architecture, keys):
+    return read_tokenizer(Header(keys | {"general.architecture": architecture}, {}), "model.gguf")
+
+
+def test_gemma_4s_tokenizer_equals_that_of_transformers(with_keys):
+    keys = tokenizer_keys(sentencepiece_tokenizer())
+    tokens, merges = keys["tokenizer.ggml.tokens"], keys["tokenizer.ggml.merges"]
+    original = GemmaTokenizer(
+        vocab={text: token for token, text in enumerate(tokens)},
+        merges=[tuple(merge.split(" ")) for merge in merges],
+        **dict.fromkeys(("unk_token", "pad_token", "mask_token"), "<unk>"),
+        bos_token="<s>",
+        eos_token="</s>",
+    )
+    original.add_tokens(["<|channel>"], special_tokens=True)
+    tokens.append("<|channel>")
+    keys["tokenizer.ggml.token_type"].append(4)  # the converter's doing
+    checkpoint = with_keys(keys | {"tokenizer.ggml.model": "gemma4", "tokenizer.ggml.pre": None})
+    tokenizer, vocabulary = checkpoint.load_tokenizer(), Vocabulary.of(checkpoint)
+    for text in TEXTS:
+        ids = tokenizer.encode(f"{text}<|channel>{text}")
+        assert ids == [1, *original.encode(f"{text}<|channel>{text}", add_special_tokens=False)]
+        assert vocabulary.decode(ids) == 2 * text
+
+
+@pytest.mark.parametrize(
+    ("architecture", "ends"),
+    [
+        ("llama", ""),
+        ("phi3", "<|end|>"),
+        ("gpt-oss", "<|return|> <|call|>"),
+        ("gemma4", "<eos> <turn|> <|tool_response>"),
+    ],
+)
+def test_each_architecture_has_its_own_end_tokens(architecture, ends):
+    original = byte_level_tokenizer(
+        special=("<|end|>", "<|return|>", "<|call|>", "<eos>", "<turn|>", "<|tool_response>")
+    )
+    found = original.convert_ids_to_tokens(stored(architecture, tokenizer_keys(original)).end_tokens())
+    assert found == ["<|endoftext|>", "<|im_end|>", *ends.split()]
+
+
+@pytest.mark.parametrize(("architecture", "swallows"), [("phi3", True), ("llama", False)])
+def test_phi_3s_markers_swallow_the_space_after_them(architecture, swallows):
+    keys = tokenizer_keys(sentencepiece_tokenizer())
+    scores = [0.0] * len(keys["tokenizer.ggml.tokens"])
+    keys |= {"tokenizer.ggml.model": "llama", "tokenizer.ggml.scores": scores}
+    encode = build_tokenizer(stored(architecture, keys)).encode
+    assert (encode("</s>\nthe").ids == encode("</s>the").ids) == swallows
+    assert encode("<s>\nthe").ids != encode("<s>the").ids
+
+
+def test_a_file_may_ask_for_composed_characters(with_keys):
+    keys = tokenizer_keys(reasoning_tokenizer()) | {"tokenizer.ggml.normalizer.nfc": True}
+    tokenizer = with_keys(keys).load_tokenizer()
+    assert tokenizer.encode("e\u0301") == tokenizer.encode("é")

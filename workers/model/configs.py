@@ -35,7 +35,7 @@ def _gguf_spec(checkpoint: GgufCheckpoint, context: int | None) -> ModelSpec:
     except Exception as error:  # transformers' checks raise errors of many kinds
         problem = one_line(error).removeprefix(f"{CONFIG}: ")
         raise SetupError(f"{checkpoint.path}, read as a {CONFIG}: {problem}") from error
-    return GgufWeights(checkpoint).completed(spec)
+    return GgufWeights(checkpoint).completed(spec, context)
 
 
 def _read_spec(folder: Path, context: int | None) -> ModelSpec:

@@ -11,7 +11,8 @@ from sameseed.core.checkpoint.checkpoint import Checkpoint
 from sameseed.core.checkpoint.fields import DeclaredTokens, TokenizerFields
 from sameseed.core.checkpoint.files import Json, checked, one_line
 from sameseed.core.checkpoint.generation import GenerationConfig, generation_of
-from sameseed.core.checkpoint.gguf.architectures import architecture_of, config_of
+from sameseed.core.checkpoint.gguf.architectures import architecture_of
+from sameseed.core.checkpoint.gguf.config import config_of
 from sameseed.core.checkpoint.gguf.header import DENSE_TYPES
 from sameseed.core.checkpoint.gguf.parts import Parts, content_hash, download, on_disk, on_hub
 from sameseed.core.checkpoint.gguf.tokenizer import StoredTokenizer, build_tokenizer, read_tokenizer
@@ -124,5 +125,7 @@ def _describe(parts: Parts) -> tuple[Json, GenerationConfig, Parts, StoredTokeni
     config, tokenizer = config_of(header, path), read_tokenizer(header, path)
     config |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.end_tokens()}
     sampling = header.under("general.sampling")
-    generation = generation_of({name: sampling.get(key) for key, name in _SAMPLING.items()}, path)
+    fields = {name: sampling.get(key) for key, name in _SAMPLING.items()}
+    fields["suppress_tokens"] = header.keys.get("tokenizer.ggml.suppress_tokens")
+    generation = generation_of(fields, path)
     return config, generation, parts, tokenizer

@@ -4,77 +4,46 @@ transformers has such a converter, but its ids are not always the original's: it
 does not know, and loses Qwen's normalizer and Llama 3's whole words.
 """
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from gguf import TokenType
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from sameseed.core.checkpoint.fields import TokenId
 from sameseed.core.checkpoint.files import checked
 from sameseed.core.checkpoint.gguf.header import Header
+from sameseed.core.checkpoint.gguf.splittings import SPLITTINGS, Splitting
 
-_SUFFIX = "'s|'t|'re|'ve|'m|'ll|'d"
-_LEAD, _UPPER, _LOWER = (
-    r"[^\r\n\p{L}\p{N}]?",
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-)
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
-_GPT2 = _SUFFIX + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-
-
-def _by_word(number: str, letters: str = r"\p{L}") -> str:
-    return rf"(?i:{_SUFFIX})|{_LEAD}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
-
-
-def _by_case(number: str, suffix: str = "") -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
-    return rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-
-
-@dataclass(frozen=True)
-class _Splitting:
-    """What a byte-level tokenizer does before it merges. The file has only a name for it, its `pre`."""
-
-    patterns: tuple[str, ...]  # applied one after another
-    composes: bool = False  # to Unicode's NFC
-    whole_words: bool = False  # a word in the vocabulary is one token, whether or not the merges reach it
-    adds_bos: bool = False  # unless the file says
-
-
-_LLAMA3 = _Splitting((_by_word(_DIGITS),), whole_words=True, adds_bos=True)
-SPLITTINGS = {
-    **dict.fromkeys(("gpt-2", "phi-2"), _Splitting((_GPT2,))),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting((_DIGIT, _GPT2))),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
-    "smaug-bpe": _Splitting(_LLAMA3.patterns, whole_words=True),
-    "dbrx": _Splitting(_LLAMA3.patterns),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting((_by_word(_DIGIT),), composes=True)),
-    "qwen35": _Splitting((_by_word(_DIGIT, r"\p{L}\p{M}"),), composes=True),
-    **dict.fromkeys(("tekken", "pixtral"), _Splitting((_by_case(_DIGIT),), whole_words=True, adds_bos=True)),
-    "gpt-4o": _Splitting((_by_case(_DIGITS, f"(?i:{_SUFFIX})?"),), whole_words=True),
-    "deepseek-coder": _Splitting(
-        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
-    ),
-}
 # The converter keeps only one of generation_config.json's end tokens, so the others are known by name.
 _END_TOKENS = ("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>")
+_OWN_END_TOKENS = {  # by architecture: in gpt-oss, <|end|> only closes a message within the reply
+    "phi3": ("<|end|>",),
+    "gpt-oss": ("<|return|>", "<|call|>"),
+    "gemma4": ("<eos>", "<turn|>", "<|tool_response>"),
+}
 _MARKERS = {*_END_TOKENS, "<|im_start|>", "<start_of_turn>"}  # which some exporters type as ordinary text
+# Special in Gemma 4's own tokenizer, and typed as user-defined by the converter.
+_GEMMA4_MARKERS = {
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
+}
+_PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")  # its other added tokens swallow the space after them
+_MODELS = ("gpt2", "llama", "gemma4")
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ADDED = (*_SPECIAL, TokenType.USER_DEFINED)
 
 
 class StoredTokenizer(Struct, kw_only=True):
+    architecture: str
     model: str
     pre: str | None = None
     tokens: Annotated[list[Annotated[str, Meta(max_length=4096)]], Meta(min_length=1)]
     token_type: list[int]
     scores: list[float] = []
     merges: list[str] = []
+    composes: bool = field(name="normalizer.nfc", default=False)
     add_space_prefix: bool = True
     add_bos_token: bool | None = None
     add_eos_token: bool = False
@@ -86,8 +55,10 @@ class StoredTokenizer(Struct, kw_only=True):
     padding_token_id: TokenId | None = None
 
     def __post_init__(self) -> None:
-        if self.model not in ("gpt2", "llama"):
-            raise ValueError(f"the model {self.model!r:.80} is not supported; these are: gpt2, llama")
+        if self.model not in _MODELS:
+            raise ValueError(
+                f"the model {self.model!r:.80} is not supported; these are: {', '.join(_MODELS)}"
+            )
         if self.model == "gpt2" and self.pre is None:
             raise ValueError("it lacks pre, which says how to split text: convert it with a newer llama.cpp")
         if self.model == "gpt2" and self.pre not in SPLITTINGS:
@@ -95,7 +66,7 @@ class StoredTokenizer(Struct, kw_only=True):
                 f"pre is {self.pre!r:.80}, so how to split text is not known. "
                 f"These are known: {', '.join(SPLITTINGS)}"
             )
-        if self.model == "gpt2" and not self.merges:
+        if self.model != "llama" and not self.merges:
             raise ValueError("it has no merges")
         for name in ("token_type", "scores") if self.model == "llama" else ("token_type",):
             if len(getattr(self, name)) != len(self.tokens):
@@ -110,7 +81,8 @@ class StoredTokenizer(Struct, kw_only=True):
     def _retype_markers(self) -> None:
         used = (self.eos_token_id, self.bos_token_id if self.add_bos_token else None)
         for token, text in enumerate(self.tokens):
-            if (text in _MARKERS or token in used) and self.token_type[token] == TokenType.NORMAL:
+            retyped = (text in _MARKERS or token in used) and self.token_type[token] == TokenType.NORMAL
+            if retyped or (self.model == "gemma4" and text in _GEMMA4_MARKERS):
                 self.token_type[token] = TokenType.CONTROL
 
     def named_tokens(self) -> dict[str, str]:
@@ -132,11 +104,17 @@ class StoredTokenizer(Struct, kw_only=True):
 
     def end_tokens(self) -> list[int]:
         stated = {self.eos_token_id, self.eot_token_id, self.eom_token_id}
-        return [token for token, text in enumerate(self.tokens) if token in stated or text in _END_TOKENS]
+        known = {*_END_TOKENS, *_OWN_END_TOKENS.get(self.architecture, ())}
+        return [token for token, text in enumerate(self.tokens) if token in stated or text in known]
+
+    def swallows_space(self, added: str) -> bool:
+        """No key says so. As in llama.cpp, it is known of Phi-3."""
+        return (self.architecture, self.model) == ("phi3", "llama") and added not in _PHI3_KEEPS_SPACE
 
 
 def read_tokenizer(header: Header, path: Path) -> StoredTokenizer:
-    return checked(header.under("tokenizer.ggml"), StoredTokenizer, f"{path}: tokenizer.ggml")
+    keys = header.under("tokenizer.ggml") | {"architecture": header.keys["general.architecture"]}
+    return checked(keys, StoredTokenizer, f"{path}: tokenizer.ggml")
 
 
 def build_tokenizer(stored: StoredTokenizer) -> Tokenizer:
@@ -147,13 +125,15 @@ def build_tokenizer(stored: StoredTokenizer) -> Tokenizer:
     if stored.model == "llama":
         # The converter spells Gemma's runs of ▁ with spaces.
         tokens = [text if text.strip(" ") else text.replace(" ", "▁") for text in tokens]
-        tokenizer, adds_bos = _sentencepiece(stored, tokens), True
+        tokenizer, adds_bos = _sentencepiece(stored, tokens, stored.add_space_prefix), True
+    elif stored.model == "gemma4":
+        tokenizer, adds_bos = _sentencepiece(stored, tokens, space_prefix=False), True
     else:
         splitting = SPLITTINGS[str(stored.pre)]
         tokenizer, adds_bos = _byte_level(stored, tokens, splitting), splitting.adds_bos
     tokenizer.add_tokens(
         [
-            AddedToken(text, normalized=False, special=kind in _SPECIAL)
+            AddedToken(text, normalized=False, special=kind in _SPECIAL, rstrip=stored.swallows_space(text))
             for text, kind in zip(tokens, kinds, strict=True)
             if kind in _ADDED
         ]
@@ -167,10 +147,11 @@ def build_tokenizer(stored: StoredTokenizer) -> Tokenizer:
     return tokenizer
 
 
-def _byte_level(stored: StoredTokenizer, tokens: list[str], splitting: _Splitting) -> Tokenizer:
-    merges = [merge.partition(" ")[::2] for merge in stored.merges]
-    tokenizer = Tokenizer(models.BPE(_ids(tokens), merges, ignore_merges=splitting.whole_words))
-    if splitting.composes:
+def _byte_level(stored: StoredTokenizer, tokens: list[str], splitting: Splitting) -> Tokenizer:
+    tokenizer = Tokenizer(
+        models.BPE(_ids(tokens), _listed_merges(stored), ignore_merges=splitting.whole_words)
+    )
+    if splitting.composes or stored.composes:
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -179,13 +160,13 @@ def _byte_level(stored: StoredTokenizer, tokens: list[str], splitting: _Splittin
     return tokenizer
 
 
-def _sentencepiece(stored: StoredTokenizer, tokens: list[str]) -> Tokenizer:
+def _sentencepiece(stored: StoredTokenizer, tokens: list[str], space_prefix: bool) -> Tokenizer:
     ids = _ids(tokens)
     unknown = None if stored.unknown_token_id is None else stored.tokens[stored.unknown_token_id]
-    merges = _merges(stored, ids)
+    merges = _scored_merges(stored, ids) if stored.model == "llama" else _listed_merges(stored)
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    prepend = [normalizers.Prepend("▁")] if stored.add_space_prefix else []
-    strip = [decoders.Strip(" ", left=1)] if stored.add_space_prefix else []
+    prepend = [normalizers.Prepend("▁")] if space_prefix else []
+    strip = [decoders.Strip(" ", left=1)] if space_prefix else []
     tokenizer.normalizer = normalizers.Sequence([*prepend, normalizers.Replace(" ", "▁")])
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
@@ -193,7 +174,11 @@ def _sentencepiece(stored: StoredTokenizer, tokens: list[str]) -> Tokenizer:
     return tokenizer
 
 
-def _merges(stored: StoredTokenizer, ids: dict[str, int]) -> list[tuple[str, str]]:
+def _listed_merges(stored: StoredTokenizer) -> list[tuple[str, str]]:
+    return [merge.partition(" ")[::2] for merge in stored.merges]
+
+
+def _scored_merges(stored: StoredTokenizer, ids: dict[str, int]) -> list[tuple[str, str]]:
     """SentencePiece joins the two neighbours that make the token with the best score."""
     ranked = []
     for text, token in ids.items():
