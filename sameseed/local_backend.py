@@ -29,6 +29,7 @@ class LocalBackend:
         self._engine_thread = ThreadPoolExecutor(1, "sameseed-engine")
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()  # run between steps
         self._generations: dict[str, LocalGeneration] = {}  # by request id
+        self._admission = asyncio.Lock()  # held while `when_idle` keeps new requests out
         self._normalize = lru_cache(maxsize=4)(bias.normalize)  # callers tend to reuse a long list
 
     async def normalize_bias(self, raw: bytes, vocabulary: Vocabulary) -> PackedBias | None:
@@ -45,17 +46,31 @@ class LocalBackend:
     ) -> "LocalGeneration":
         engine, ids = self._engine, [request.id for request in requests]
         sequences = await asyncio.to_thread(engine.prepare_all, requests)
-        generation = LocalGeneration(
-            engine.fingerprint, sequences, (interval or 1) if stream else math.inf, partial(self._cancel, ids)
-        )
-        self._generations |= dict.fromkeys(ids, generation)
-        for sequence in sequences:
-            self._commands.put(partial(engine.submit, sequence))
-        self._engine_thread.submit(self._step_until_idle)
+        tokens = (interval or 1) if stream else math.inf
+        async with self._admission:
+            generation = LocalGeneration(engine.fingerprint, sequences, tokens, partial(self._cancel, ids))
+            self._generations |= dict.fromkeys(ids, generation)
+            self._commands.put(partial(self._submit, sequences))
+            self._engine_thread.submit(self._step_until_idle)
         return generation
+
+    async def when_idle(self, change: Callable[[], None]) -> None:
+        """Let the admitted requests finish, then run `change` on the engine's thread. New ones wait."""
+        async with self._admission:
+            self._engine_thread.submit(self._step_until_idle)  # a failed step may have left cancellations
+            await asyncio.wrap_future(self._engine_thread.submit(change))
+
+    def close(self) -> None:
+        """Wait for the engine's thread, and free the engine's memory. Close every generation first."""
+        self._engine_thread.shutdown()
+        self._engine.close()
 
     async def ready(self) -> bool:
         return True
+
+    def _submit(self, sequences: list["Sequence"]) -> None:
+        for sequence in sequences:
+            self._engine.submit(sequence)
 
     def _cancel(self, ids: list[str]) -> None:
         """The thread needs no waking: it is still stepping if any of these requests is unfinished."""

@@ -1,5 +1,6 @@
 """Continuous batching: requests in, token ids out."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -7,11 +8,14 @@ from http import HTTPStatus
 from itertools import groupby
 from typing import TypeVar
 
+import torch
+
 from sameseed.core.checkpoint.adapter import Adapter
 from sameseed.core.errors import RequestError, SetupError
 from sameseed.core.messages import MAX_TOP_LOGPROBS, EngineStats, Output, Request
 from sameseed.core.tokens.vocabulary import Vocabulary
 from sameseed.kernels.operands import Watermark
+from sameseed.workers import machine
 from sameseed.workers.model.adapters import check_fits
 from sameseed.workers.model.decoder import Decoder
 from sameseed.workers.model.reloading import Reload
@@ -96,6 +100,14 @@ class Engine:
             totals = self.scheduler.totals
             self.scheduler = Scheduler(self.sizes, self.decoder.cache_bytes.keys())
             self.scheduler.totals, self.fingerprint = totals, fingerprint
+
+    def close(self) -> None:
+        """Free the weights, the cache and the adapters, even if a traceback still refers to the engine."""
+        del self.runner
+        self._adapters.clear()
+        gc.collect()  # a runner and its CUDA graphs refer to each other
+        torch.cuda.empty_cache()
+        machine.return_freed_memory()
 
     def submit(self, sequence: Sequence) -> None:
         self.scheduler.submit(sequence)

@@ -160,15 +160,7 @@ class Service:
         limits: Limits | None = None,
     ) -> AsyncIterator[tuple[Answer, Generation]]:
         """Plan a query and have the backend admit it. Leaving the context cancels whatever is unfinished."""
-        raw_bias = bytes(query.options.logit_bias)
-        bias = await self.backend.normalize_bias(raw_bias, self.model.vocabulary) if raw_bias else None
-        threads = self._threads_for(body_size, query.may_have_grammar)
-        loop = asyncio.get_running_loop()
-        planning = partial(self._plan, query, bias, request_id, limits)
-        try:
-            plan, answer = await loop.run_in_executor(threads, planning)
-        except CostlyGrammar:
-            plan, answer = await loop.run_in_executor(self._costly_grammar_thread, planning)
+        plan, answer = await self.plan(query, request_id, body_size, limits)
         generation = await self.backend.generate(
             plan.requests,
             request_id=request_id,
@@ -181,6 +173,29 @@ class Service:
             yield answer, generation
         finally:
             await asyncio.shield(generation.aclose())  # a disconnect may cancel this task twice
+
+    async def plan(
+        self, query: Query, request_id: str, body_size: int = 0, limits: Limits | None = None
+    ) -> tuple[RequestPlan, Answer]:
+        """The query's engine requests, and the answer that will take their outputs."""
+        raw_bias = bytes(query.options.logit_bias)
+        bias = await self.backend.normalize_bias(raw_bias, self.model.vocabulary) if raw_bias else None
+        threads = self._threads_for(body_size, query.may_have_grammar)
+        loop = asyncio.get_running_loop()
+        planning = partial(self._plan, query, bias, request_id, limits)
+        try:
+            return await loop.run_in_executor(threads, planning)
+        except CostlyGrammar:
+            return await loop.run_in_executor(self._costly_grammar_thread, planning)
+
+    def close(self) -> None:
+        for threads in (
+            self._threads,
+            self._large_body_threads,
+            self._grammar_threads,
+            self._costly_grammar_thread,
+        ):
+            threads.shutdown(wait=False, cancel_futures=True)
 
     def _threads_for(self, body_size: int, may_have_grammar: bool = False) -> ThreadPoolExecutor:
         if body_size > _LARGE_BODY_BYTES:

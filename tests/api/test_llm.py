@@ -103,7 +103,8 @@ def test_a_reply_cut_at_any_token_continues_exactly(tmp_path, markers):
         (rest,) = llm.chat(user("Hi"), **fields, completion_token_ids=unbroken.token_ids[:cut])
         assert (rest.token_ids, rest.logprobs) == (unbroken.token_ids[cut:], unbroken.logprobs[cut:])
         given = codecs.utf_8_decode(
-            b"".join(llm._service.model.vocabulary.pieces[t] for t in unbroken.token_ids[:cut]), "replace"
+            b"".join(llm._host.service.model.vocabulary.pieces[t] for t in unbroken.token_ids[:cut]),
+            "replace",
         )[0]
         answered = len(unbroken.reasoning + "</think>")
         assert rest.reasoning == unbroken.reasoning[len(given) :]
@@ -217,26 +218,28 @@ def test_python_values_are_checked_like_json(llm):
 
 
 def test_a_failed_call_leaves_nothing_running(llm):
-    before = llm._engine.stats().prompt_tokens
+    before = llm._host.engine.stats().prompt_tokens
     with pytest.raises(RequestError):
         llm.generate([[5]] * 40, n=128, allowed_token_ids=[END], min_tokens=1)
     assert len(llm.generate("Hi", max_tokens=2, ignore_eos=True)[0].token_ids) == 2
-    assert llm._engine.stats().prompt_tokens - before < 40 * 128
+    assert llm._host.engine.stats().prompt_tokens - before < 40 * 128
 
 
 def test_ctrl_c_ends_a_call_and_spoils_no_other(llm):
     fields = {"seed": 1, "ignore_eos": True}
-    before, steps = llm.generate([7] * 99, **fields, max_tokens=5), llm._engine.stats().steps
+    before, steps = llm.generate([7] * 99, **fields, max_tokens=5), llm._host.engine.stats().steps
 
     def interrupt():
-        wait_for(lambda: llm._engine.stats().steps > steps)
+        wait_for(lambda: llm._host.engine.stats().steps > steps)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         llm.generate([[7] * 99] * 8, **fields, n=128)
     assert llm.generate([7] * 99, **fields, max_tokens=5) == before
-    assert llm._engine.stats().steps - steps < 8 * 128 * 201 / 16  # what the whole call takes on 16 slots
+    assert (
+        llm._host.engine.stats().steps - steps < 8 * 128 * 201 / 16
+    )  # what the whole call takes on 16 slots
 
 
 def test_threads_get_what_they_would_alone(llm):
@@ -255,7 +258,7 @@ def test_a_call_works_inside_a_running_event_loop(llm):
 
 
 def test_an_engine_that_raises_fails_the_call(llm, monkeypatch):
-    monkeypatch.setattr(llm._engine, "step", lambda: 1 / 0)
+    monkeypatch.setattr(llm._host.engine, "step", lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         llm.generate("Hi")
     monkeypatch.undo()
@@ -270,7 +273,7 @@ def test_dropping_it_frees_the_engine_and_ends_its_threads(folder):
     threads_before = set(threading.enumerate())
     llm = LLM(folder, max_slots=2)
     llm.generate("Hi", max_tokens=2, logit_bias={5: 1})
-    engine, threads = weakref.ref(llm._engine), set(threading.enumerate()) - threads_before
+    engine, threads = weakref.ref(llm._host.engine), set(threading.enumerate()) - threads_before
     threads = [thread for thread in threads if not thread.name.startswith("Thread-")]  # not tqdm's monitor
     gc.disable()  # a cycle would hold a GPU's memory until the next collection
     try:

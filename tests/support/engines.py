@@ -1,8 +1,11 @@
 """Engines and requests for tests, and a record of the logits that each position saw."""
 
 import json
+import threading
 from collections import defaultdict
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
 
 from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.messages import Request, Sampling
@@ -72,3 +75,21 @@ def assert_nothing_held(engine):
     assert engine.idle
     assert (stats.waiting, stats.slots_used, stats.pages_used, stats.bias_rows_used) == (0, 0, 0, 0)
     assert not (states := engine.scheduler.caches.states) or states.pool.used == 0
+
+
+@contextmanager
+def held_steps(engine, after=0):
+    """Another thread may take `after` more steps, and then waits until this context is left."""
+    step, taken, released = engine.step, count(), threading.Event()
+
+    def held():
+        if next(taken) >= after:
+            released.wait()
+        return step()
+
+    engine.step = held
+    try:
+        yield
+    finally:
+        del engine.step
+        released.set()

@@ -151,7 +151,7 @@ def test_sglangs_health_route_generates_a_token(client, server, monkeypatch):
 )
 def test_a_batch_lines_url(llm, url, kind):
     body = json.dumps({"messages": user("Hello"), "max_tokens": 2, "ignore_eos": True, "stream": True})
-    result = make_result(Line(1, 1, "a"), *asyncio.run(llm._service.answer(url, body.encode())))
+    result = make_result(Line(1, 1, "a"), *asyncio.run(llm._host.service.answer(url, body.encode())))
     response = json.loads(result.data)["response"]
     if kind:
         assert response["body"].get("object", response["body"].get("type")) == kind
