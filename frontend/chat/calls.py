@@ -21,7 +21,7 @@ class ToolCall(Struct, frozen=True):
     arguments: str  # JSON: as the model wrote it, if its format has JSON
 
 
-class Sorted(NamedTuple):
+class ReplyParts(NamedTuple):
     text: str
     reasoning: str
     calls: list[ToolCall]
@@ -42,7 +42,7 @@ class CallReader:
         """Whether some text may yet turn out to be part of a call."""
         return self._answer.holding or self._reasoning.holding or bool(self._drafted)
 
-    def push(self, text: str, reasoning: str, in_reasoning: bool, finish: Finish | None) -> Sorted:
+    def push(self, text: str, reasoning: str, in_reasoning: bool, finish: Finish | None) -> ReplyParts:
         """After a finish for `length`, more may be pushed: that is how a reply is continued."""
         stopped, cut = (finish is not None and finish.reason == reason for reason in ("stop", "length"))
         stretches = self._answer.push(text, stopped) + (self._answer.cut() if cut else [])
@@ -55,7 +55,7 @@ class CallReader:
         first, self._whole = self._whole, self._whole + len(calls)
         calls += self._answer.nearly_whole() if cut else []
         new = [self._number(call) for index, call in enumerate(calls, first) if index >= self.count]
-        return Sorted("".join(each.text for each in stretches if each.calls is None), reasoning, new)
+        return ReplyParts("".join(each.text for each in stretches if each.calls is None), reasoning, new)
 
     def _without_drafts(self, stretches: list[Stretch], in_reasoning: bool) -> str:
         """A call that is followed by more reasoning, or by its end marker, was only part of the reasoning."""

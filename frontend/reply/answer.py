@@ -7,7 +7,7 @@ from sameseed.core.errors import RequestError
 from sameseed.core.messages import Finish, Logprob, Output, Request
 from sameseed.core.tokens.scanner import LENGTH
 from sameseed.core.tokens.vocabulary import Vocabulary
-from sameseed.frontend.chat.calls import CallReader, Sorted, ToolCall
+from sameseed.frontend.chat.calls import CallReader, ReplyParts, ToolCall
 from sameseed.frontend.planning.plan import RequestPlan
 from sameseed.frontend.reply.renderer import Delta, Renderer
 
@@ -60,7 +60,7 @@ class Choice:
         if plan.tool_format:
             self._calls = CallReader(plan.tool_format, plan.tool_schemas, request)
             if request.reply:  # what the earlier response held is read, but not returned again
-                self._sort(self._renderer.given, self._renderer.finish or LENGTH)
+                self._take_calls(self._renderer.given, self._renderer.finish or LENGTH)
         self._logprobs: list[Logprob] = []  # of the tokens that the renderer holds back
         self._held: list[Segment] = []  # text that may turn out to be part of a tool call
         self._segments: list[Segment] = []
@@ -121,13 +121,13 @@ class Choice:
         delta = self._renderer.push(output.tokens, last)
         waiting, released = self._logprobs + output.logprobs, len(delta.token_ids)
         self._logprobs = waiting[released:]
-        text, reasoning, calls = self._sort(delta, output.finish)
+        text, reasoning, calls = self._take_calls(delta, output.finish)
         reasoning = reasoning if self._shows_reasoning else ""
         return Segment(text, reasoning, delta.token_ids, waiting[:released], calls, last=last)
 
-    def _sort(self, delta: Delta, finish: Finish | None) -> Sorted:
+    def _take_calls(self, delta: Delta, finish: Finish | None) -> ReplyParts:
         if self._calls is None:
-            return Sorted(delta.text, delta.reasoning, [])
+            return ReplyParts(delta.text, delta.reasoning, [])
         return self._calls.push(delta.text, delta.reasoning, self._renderer.in_reasoning, finish)
 
 

@@ -24,6 +24,7 @@ class _Held(NamedTuple):
     start: int  # the offset of `text` in the whole reply
     text: str
     in_reasoning: bool
+    ends_in_marker: bool  # a reply that was cut after this token would end in half a marker
 
 
 class Renderer:
@@ -46,6 +47,8 @@ class Renderer:
         self._cursor = self._scanner.start()
         self._reasoning = request.reasoning
         self._held: deque[_Held] = deque()
+        self._ready = Delta()  # no longer held, but not returned yet
+        self._is_ready_in_marker = False
         self.reasoning_tokens = 0  # among the ids released; the markers do not count
         for token in request.reply:
             if self._cursor.finish is None:
@@ -71,28 +74,37 @@ class Renderer:
         """Take the next ids, and return what may be sent now: with `last`, all that is left."""
         cursor = self._cursor
         self._held.extend(map(self._read, tokens))
-        delta = Delta()
+        delta = self._ready
         if last:
             self._release_all(delta)
             delta.token_ids += [held.token for held in self._held if held.token is not None]
             self._write(cursor.length, cursor.unfinished.decode(errors="replace"), delta)
             cursor.unfinished = b""
-            return delta
-        settled = self._settled()
-        while self._held and self._may_go(self._held[0], settled):
-            self._release(self._held.popleft(), delta)
+        else:
+            settled = self._settled()
+            while self._held and self._may_go(self._held[0], settled):
+                self._is_ready_in_marker = self._held[0].ends_in_marker
+                self._release(self._held.popleft(), delta)
+            if self._is_ready_in_marker:
+                return Delta()  # a continuation from here would take that text as unsent, and repeat it
+        self._ready = Delta()
         return delta
+
+    def _ends_in_marker(self) -> bool:
+        return self._split and is_half_a_marker(self._cursor.marker_tail, self._reasoning)
 
     def _release_all(self, delta: Delta) -> None:
         """Half a marker stays held if the reply can be continued, since it is probably not text."""
         cursor = self._cursor
         has_stopped = cursor.finish is not None and cursor.finish.reason == "stop"
-        is_cut = not has_stopped and is_half_a_marker(cursor.marker_tail, self._reasoning)
+        is_cut = not has_stopped and self._ends_in_marker()
         end = cursor.length - len(without_symbols(cursor.marker_tail))
         while self._held and not (is_cut and self._held[0].start >= end):
             held = self._held.popleft()
             if is_cut and held.start + len(held.text) > end:
-                self._held.appendleft(_Held(None, end, held.text[end - held.start :], held.in_reasoning))
+                self._held.appendleft(
+                    held._replace(token=None, start=end, text=held.text[end - held.start :])
+                )
                 held = held._replace(text=held.text[: end - held.start])
             self._release(held, delta)
 
@@ -104,7 +116,7 @@ class Renderer:
         is_stop_token = finish is not None and finish.reason == "stop" and cursor.stop_span is None
         if self._include_stop and finish and finish.matched == token:
             cursor.unfinished += self._pieces[token]  # decoded with the rest, at the end
-        return _Held(token, start, text, in_reasoning and not is_stop_token)
+        return _Held(token, start, text, in_reasoning and not is_stop_token, self._ends_in_marker())
 
     def _settled(self) -> int:
         """How many characters can no longer become part of a stop string or a marker."""

@@ -73,7 +73,7 @@ def test_random_replies_split_as_their_text_does_streamed_and_continued(kind, vo
         if kind == "special" and skip:
             expected = tuple(re.sub("</?think>", "", part) for part in expected)
         assert (reply.reasoning, reply.text) == expected
-        assert render(asked, vocabulary, tokens).text == vocabulary.decode(tokens, skip).removesuffix(half)
+        assert render(asked, vocabulary, tokens).text == vocabulary.decode(tokens, skip)
         capped.add(whole.reasoning_capped)
 
         streamed = Renderer(asked, vocabulary, split_reasoning=True)
