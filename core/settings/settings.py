@@ -29,7 +29,8 @@ KernelSet = Literal["auto", "numba", "triton"]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 ToolFormatName = Literal[
     "auto", "hermes", "llama3", "mistral", "mistral_args", "qwen_xml", "harmony", "gemma4", "glm45", "glm47",
-    "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v41", "phi4", "pythonic", "lfm2", "olmo3",
+    "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "deepseek_v41", "phi4", "pythonic", "lfm2",
+    "olmo3",
 ]  # fmt: skip
 WatermarkAlgorithm = Literal["gumbel", "dual_key_gumbel"]
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from sameseed.frontend.chat.formats.base import ToolFormat
 from sameseed.frontend.chat.formats.json_calls import JsonCalls
 from sameseed.frontend.chat.formats.laid_out import LaidOut
-from sameseed.frontend.chat.formats.notations import Gemma, Json, Python, Tagged
+from sameseed.frontend.chat.formats.notations import GemmaObject, JsonObject, PythonKeywords, Tagged
 
 HERMES = JsonCalls(marker="<tool_call>", end="</tool_call>", between="\n")
 LLAMA3 = JsonCalls(
@@ -20,7 +20,7 @@ PHI4 = LaidOut(
     marker="functools[",
     opening="functools[",
     calls=('{"name": "{name}", "arguments": {arguments}}', '{"name": "{name}", "parameters": {arguments}}'),
-    notation=Json(),
+    notation=JsonObject(),
     between=", ",
     closing="]",
 )
@@ -30,7 +30,7 @@ MISTRAL = JsonCalls(marker="[TOOL_CALLS]", as_list=True, id_prefix="", id_length
 MISTRAL_ARGS = LaidOut(
     marker="[TOOL_CALLS]",
     calls=("[TOOL_CALLS]{name}[ARGS]{arguments}", "[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]{arguments}"),
-    notation=Json(),
+    notation=JsonObject(),
     id_prefix="",
     id_length=9,
 )
@@ -64,7 +64,7 @@ HARMONY = LaidOut(
         "<|channel|>commentary to=functions.{name} json<|message|>{arguments}",
         "<|channel|>commentary to=functions.{name}<|message|>{arguments}",
     ),
-    notation=Json(),
+    notation=JsonObject(),
     parallel=False,
     answer_header="<|channel|>final<|message|>",
     end_tokens=("<|call|>",),
@@ -72,7 +72,7 @@ HARMONY = LaidOut(
 GEMMA4 = LaidOut(
     marker="<|tool_call>",
     calls=("<|tool_call>call:{name}{arguments}<tool_call|>",),
-    notation=Gemma(),
+    notation=GemmaObject(),
     end_tokens=("<|tool_response>",),
 )
 
@@ -80,7 +80,7 @@ DEEPSEEK_V31 = LaidOut(
     marker="<｜tool▁calls▁begin｜>",
     opening="<｜tool▁calls▁begin｜>",
     calls=("<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{arguments}<｜tool▁call▁end｜>",),
-    notation=Json(),
+    notation=JsonObject(),
     closing="<｜tool▁calls▁end｜>",
 )
 DEEPSEEK_V3 = replace(
@@ -106,7 +106,7 @@ def _dsml(block: str, space: str = "") -> LaidOut:
 
 
 PYTHONIC = LaidOut(
-    marker="", opening="[", calls=("{name}{arguments}",), notation=Python(), between=", ", closing="]"
+    marker="", opening="[", calls=("{name}{arguments}",), notation=PythonKeywords(), between=", ", closing="]"
 )
 LFM2 = replace(
     PYTHONIC, marker="<|tool_call_start|>", opening="<|tool_call_start|>[", closing="]<|tool_call_end|>"
@@ -128,6 +128,7 @@ FORMATS: dict[str, ToolFormat] = {
     "deepseek_v3": DEEPSEEK_V3,
     "deepseek_v31": DEEPSEEK_V31,
     "deepseek_v32": _dsml("function_calls"),
+    "deepseek_v4": _dsml("tool_calls"),
     "deepseek_v41": _dsml("calls", space=" "),
     "phi4": PHI4,
     "pythonic": PYTHONIC,

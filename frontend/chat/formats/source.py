@@ -3,6 +3,7 @@
 Text that is `Malformed` stays so whatever follows it. So a reply reads the same however it is split.
 """
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import regex
 
 T = TypeVar("T")
 
+_VISIBLE = re.compile(r"\S")
 _JSON_PIECE = r'"(?:[^"\\\n]++|\\.)*+"|[][{}]|[\s\w,:.+-]++'
 
 
@@ -43,10 +45,21 @@ class Source:
         return str(match[1])
 
     def accept(self, markup: str) -> bool:
-        return self.take_if(loosely(markup)) is not None
+        """Not done with a pattern: to match one, `regex` first searches all the text for its literals."""
+        text, position = self.text, self.position
+        for word in _words(markup):
+            position = _after_whitespace(text, position)
+            if not text.startswith(word, position):
+                if word.startswith(text[position : position + len(word)]):
+                    raise Unfinished
+                return False
+            position += len(word)
+        self.position = position
+        return True
 
     def expect(self, markup: str) -> None:
-        self.take(loosely(markup))
+        if not self.accept(markup):
+            raise Malformed
 
     def close(self, markup: str) -> None:
         """`expect` for what follows a call's arguments, which a reply that has ended may lack."""
@@ -65,7 +78,7 @@ class Source:
         return taken
 
     def name(self, names: Collection[str]) -> str:
-        self.take("")
+        self.position = _after_whitespace(self.text, self.position)
         rest = self.text[self.position : self.position + max(map(len, names)) + 1]
         if any(name.startswith(rest) for name in names):
             raise Unfinished
@@ -91,22 +104,35 @@ class Source:
         return self.text[start : self.position]
 
     def first_of(self, readings: Sequence[Callable[[], T]]) -> T:
-        """The result of the first reading that fits."""
-        start, unfinished = self.position, False
+        """The result of the first reading that fits. If none does, the position is the furthest reached."""
+        start, furthest, unfinished = self.position, self.position, False
         for reading in readings:
+            self.position = start
             try:
                 return reading()
             except (Unfinished, Malformed) as error:
-                self.position, unfinished = start, unfinished or isinstance(error, Unfinished)
+                furthest = max(furthest, self.position)
+                unfinished |= isinstance(error, Unfinished)
+        self.position = furthest
         raise Unfinished if unfinished else Malformed
 
 
 @lru_cache(maxsize=1024)
 def loosely(markup: str) -> str:
     """A pattern for fixed text, with any whitespace or none between its tags, words and signs."""
-    return r"\s*+".join(map(regex.escape, regex.findall(r"<[^<>\s]*>|\w+|\S", markup)))
+    return r"\s*+".join(map(regex.escape, _words(markup)))
 
 
 @lru_cache(maxsize=1024)
 def compiled(pattern: str) -> Any:
     return regex.compile(pattern, regex.DOTALL)
+
+
+@lru_cache(maxsize=1024)
+def _words(markup: str) -> list[str]:
+    return re.findall(r"<[^<>\s]*>|\w+|\S", markup)
+
+
+def _after_whitespace(text: str, position: int) -> int:
+    found = _VISIBLE.search(text, position)
+    return found.start() if found else len(text)

@@ -108,5 +108,5 @@ def test_a_schema_that_multiplies_or_makes_no_sense_is_refused(chats, name):
         closed(a=False),
         closed(a={"type": "string", "pattern": "("}),
     ):
-        with pytest.raises(RequestError, match="^tools cannot be used"):
+        with pytest.raises(RequestError, match=r"^tools cannot be used"):
             chats(CHATML, tool_format=name).plan(user("Hi"), tools=[tool("f", schema, strict=True)])

@@ -7,9 +7,11 @@ import pytest
 
 from sameseed.core.settings.settings import ToolFormatName
 from sameseed.core.tokens.scanner import END, LENGTH
+from sameseed.frontend.chat import finder
 from sameseed.frontend.chat.calls import CallReader
 from sameseed.frontend.chat.formats import FORMATS
 from sameseed.frontend.chat.formats.schema import Schema
+from sameseed.frontend.chat.formats.source import Source
 from tests.support.models import SCHEMAS
 from tests.support.replies import request
 
@@ -47,6 +49,12 @@ TEXTS = [
     ("hermes", '<tool_call>{"name": "roll", "arguments": [6]}</tool_call>', None, []),
     ("hermes", '<tool_call>\n{"name": "roll", "argu', None, []),
     ("hermes", '<tool_call>{"name": "fly"}</tool_call> <tool_call>', None, []),
+    (
+        "hermes",
+        f'<tool_call>{{"name": "roll\n</tool_call> <tool_call>{ROLL}',
+        '<tool_call>{"name": "roll\n</tool_call>',
+        [SIX],
+    ),
     ("llama3", ' <|python_tag|>{"name": "roll", "parameters": {"sides": 6}}', "", [SIX]),
     ("llama3", '{"type": "function", "name": "roll", "parameters": {"sides": 6}}\n', "", [SIX]),
     ("llama3", '{"name": "roll"}', None, []),
@@ -101,6 +109,14 @@ TEXTS = [
     ),
     ("qwen_xml", "<tool_call>\n<function=roll>\n<parameter=sides>\n6", None, []),
 ]
+
+
+@pytest.fixture
+def readings(monkeypatch):
+    """Grows each time that a call is read from its start."""
+    made = []
+    monkeypatch.setattr(finder, "Source", lambda *given, **named: made.append(1) or Source(*given, **named))
+    return made
 
 
 def reader_of(name, schemas=SCHEMAS):
@@ -173,11 +189,20 @@ def test_an_argument_without_quotes_gets_the_type_of_its_schema(schema, text, va
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_long_call_is_not_read_again_for_each_token(name, monkeypatch):
-    tool_format, readings = FORMATS[name], []
-    real = type(tool_format).read
-    monkeypatch.setattr(type(tool_format), "read", lambda *given: readings.append(1) or real(*given))
-    text = tool_format.write([("weather", {"city": "<b>" * 3000})])
-    (call,) = read(reader_of(name), [text[start : start + 4] for start in range(0, len(text), 4)])[1]
-    assert len(call.arguments) > 9000
-    assert len(readings) < 20
+def test_a_long_call_is_not_read_again_for_each_token(name, readings):
+    for piece, most in [("<b>", 20), (f"<{FORMATS[name].last_tag}>", 80)]:
+        text = FORMATS[name].write([("weather", {"city": piece * 500})])
+        readings.clear()
+        (call,) = read(reader_of(name), [text[start : start + 8] for start in range(0, len(text), 8)])[1]
+        assert json.loads(call.arguments) == {"city": piece * 500}
+        assert len(readings) < most
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("qwen_xml", "<tool_call><function=roll><parameter=a>" * 500), ("mistral", "[TOOL_CALLS][" * 500 + "<")],
+    ids=["unfinished", "malformed"],
+)
+def test_a_broken_call_is_not_read_again_from_each_marker_in_it(name, text, readings):
+    assert read(reader_of(name), [text]) == (text, [])
+    assert len(readings) <= 2

@@ -26,7 +26,7 @@ class Notation(ABC):
         """The grammar of arguments that fit `schema`."""
 
 
-class Json(Notation):
+class JsonObject(Notation):
     def read(self, source: Source, schema: Schema) -> str:
         text = source.json()
         try:

@@ -15,7 +15,7 @@ _ANY_KEY = r"/[\w.-]{1,64}/"
 _CONSTANTS: dict[str, list[bool | None]] = {"boolean": [True, False], "null": [None]}
 
 
-class Python(Notation):
+class PythonKeywords(Notation):
     """`(city="Paris", metric=True)`. Its grammar has values in JSON, but for the constants."""
 
     def read(self, source: Source, schema: Schema) -> str:
@@ -36,7 +36,7 @@ class Python(Notation):
         return f'"(" {lark.choice(lark.members(each, member, ", ") for each in schema.variants)} ")"'
 
 
-class Gemma(Notation):
+class GemmaObject(Notation):
     """`{city:<|"|>Paris<|"|>,metric:true}`, with sorted keys, no spaces, and no escapes in strings."""
 
     markup = GEMMA_QUOTE
