@@ -39,6 +39,11 @@ class Message(Struct, frozen=True):
     reasoning_content: str | None = None
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
+    function_call: CalledFunction | None = None  # the older form of one call
+
+    @property
+    def calls(self) -> list[PastCall]:
+        return self.tool_calls or ([PastCall(self.function_call)] if self.function_call else [])
 
 
 class Function(Struct, frozen=True, omit_defaults=True):

@@ -163,7 +163,7 @@ def _plain(message: Message, field: str) -> Json:
         "content": text_of(message.content, field),
         "name": message.name,
         **dict.fromkeys(REASONING_KEYS, message.reasoning or message.reasoning_content),
-        "tool_calls": [_plain_call(call) for call in message.tool_calls or []] or None,
+        "tool_calls": [_plain_call(call) for call in message.calls] or None,
         "tool_call_id": message.tool_call_id,
     }
     return {key: value for key, value in plain.items() if value is not None}

@@ -49,21 +49,37 @@ class ChatTemplate:
             raise RequestError(f"This model cannot chat: {self._damage}", field)
         if self.source is None:
             raise RequestError("This model has no chat template. Send a prompt, or set chat_template.", field)
-        calls = [call.function for message in conversation.messages for call in message.tool_calls or ()]
+        calls = [call.function for message in conversation.messages for call in message.calls]
         check_inner_json([call.arguments for call in calls if isinstance(call.arguments, str)], field)
         history, variables = as_history(conversation.messages, field), self._variables(conversation)
         tools = [self._plain_tool(tool.function) for tool in conversation.tools]
         try:
             with time_limit():
-                listed = tools if tools and self.traits.lists_tools else None
-                history = repaired(history, self._repairs_for(history, listed, variables, field))
-                if tools and not listed:
+                if tools and (text := self._render_with_list(history, tools, variables, field)):
+                    return text
+                history = repaired(history, self._repairs_for(history, None, variables, field))
+                if tools:
                     history = self._with_tools_in_text(history, tools, conversation.tool_choice == "auto")
-                return self._apply(history, listed, **variables)
+                return self._apply(history, None, **variables)
         except RequestError:
             raise
         except Exception as error:  # a template is a program, and may raise anything on odd input
             raise RequestError(f"The chat template refused {field}: {str(error)[:300]}", field) from None
+
+    def _render_with_list(
+        self, history: History, tools: list[Json], variables: Json, field: str
+    ) -> str | None:
+        """None if the template has no place for `tools`, or raises on a schema that it did not expect."""
+        if not self.traits.lists_tools:
+            return None
+        history = repaired(history, self._repairs_for(history, SAMPLE_TOOLS, variables, field))
+        try:
+            return self._apply(history, tools, **variables)
+        except TimeoutError:
+            raise
+        except Exception:
+            self._apply(history, SAMPLE_TOOLS, **variables)  # which raises if the fault is the history's
+            return None
 
     def _apply(self, history: History, tools: list[Json] | None, **variables: Any) -> str:
         if not (source := self._source_with_tools if tools else self.source):
@@ -84,7 +100,7 @@ class ChatTemplate:
         skeleton, lost = Skeleton(history), None
         for plan in plans:
             try:
-                text = self._apply(repaired(skeleton.history, plan), tools and SAMPLE_TOOLS, **variables)
+                text = self._apply(repaired(skeleton.history, plan), tools, **variables)
             except TimeoutError:
                 raise
             except Exception:
@@ -141,7 +157,7 @@ class ChatTemplate:
         return {"type": "function", "function": described}
 
     def _with_tools_in_text(self, history: History, tools: list[Json], with_example: bool) -> History:
-        """For a template that has no place for `tools`. A grammar makes the example needless."""
+        """Under a grammar, the model needs no example of a call."""
         functions, example = [tool["function"] for tool in tools], ""
         if with_example and (tool_format := self.traits.tool_format):
             call = tool_format.write([("function_name", {"argument": "value"})]).strip()

@@ -49,6 +49,10 @@ _CALL = _exchange("abcdefghi")
 # Each repair, and a history that needs it if the template drops or refuses any of that.
 _REPAIRS: list[tuple[Repair, History]] = [
     (history.system_as_user, [_SYSTEM, _USER]),
+    (
+        history.system_as_user,
+        [_SYSTEM, *_CALL],
+    ),  # Mistral's older ones show it only with a final user message
     (history.one_first_system_message, [_SYSTEM, _SYSTEM, _USER]),
     (history.later_system_as_user, [_USER, _SYSTEM, _ANSWER, _SYSTEM, *_CALL, _SYSTEM]),
     (history.one_call_a_turn, _exchange("abcdefghi", "abcdefghj")),
@@ -67,7 +71,9 @@ class Traits:
         self._tools = SAMPLE_TOOLS if self.lists_tools else None
         self.lists_tools_of_system_message = _NAME in self._try([_SYSTEM | {"tools": _NAME}, _USER])
         self.needs_tool_details = not self._try([_USER], [{"type": "function", "function": {"name": _NAME}}])
-        self.efforts = [each for each in get_args(Effort) if self._try([_USER], reasoning_effort=each)]
+        self.efforts: list[Effort] = [
+            each for each in get_args(Effort) if self._try([_USER], reasoning_effort=each)
+        ]
         self.switch = "thinking" if self._heeds("thinking") and not self._heeds("enable_thinking") else None
 
         ways: list[list[Repair]] = [[], [history.arguments_as_strings]]
@@ -81,6 +87,12 @@ class Traits:
         text = self._try([_USER, _ANSWER | _THOUGHT], add_generation_prompt=False, enable_thinking=True)
         found = re.search(rf"Hmm\s*{re.escape(end_marker)}(\s*){_ANSWER['content']}", text)
         return found[1] if found else ""
+
+    def nearest_effort(self, wanted: Effort) -> Effort:
+        """Of the efforts that the template takes, and the higher of two. Only `none` becomes `none`."""
+        rank = get_args(Effort).index
+        others = [each for each in reversed(self.efforts) if each != "none"] if wanted != "none" else []
+        return min(others, key=lambda each: abs(rank(each) - rank(wanted)), default=wanted)
 
     def _find_plans(self, for_calls: list[Repair] | None) -> list[list[Repair]]:
         """The lists of repairs to try on a history: as few as can be, this template's, and the plainest."""

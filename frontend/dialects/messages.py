@@ -70,9 +70,8 @@ class Messages(Dialect):
         # Agents send these whatever the model, and one that cannot reason keeps within any budget.
         if self.model.markers:
             if effort := body.effort():
-                fields.add(
-                    "reasoning_effort", effort, "thinking" if body.thinking else "output_config.effort"
-                )
+                spelling = "thinking" if body.thinking else "output_config.effort"
+                fields.add("reasoning_effort", self.model.template.traits.nearest_effort(effort), spelling)
             if body.thinking and body.thinking.budget_tokens is not None:
                 fields.add("reasoning_max_tokens", body.thinking.budget_tokens, "thinking.budget_tokens")
 

@@ -102,12 +102,11 @@ class ResponsesBody(Struct, frozen=True):
         }
 
     def option_fields(self) -> dict[str, Any]:
-        wanted, has_logprobs = (
-            self.text.format,
-            self.top_logprobs or "message.output_text.logprobs" in self.include,
-        )
+        wanted = self.text.format
+        has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return {
-            "response_format": wanted and ResponseFormat(wanted.type, NamedSchema(wanted.schema)),
+            "response_format": wanted
+            and ResponseFormat(wanted.type, NamedSchema(wanted.schema, strict=wanted.strict)),
             "logprobs": self.top_logprobs if has_logprobs else None,
         }
 

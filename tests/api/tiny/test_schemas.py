@@ -108,6 +108,14 @@ def test_the_rest_of_the_schema_is_enforced(either, fields):
     assert either.request(CHAT, body | fields).headers[HEADER] == "format, uniqueItems"
 
 
+def test_a_strict_format_is_refused_on_the_responses_route_too(client):
+    wanted = {"type": "json_schema", "name": "tags", "schema": DEMANDING}
+    body = {"input": "Hi", "max_output_tokens": 1, "text": {"format": wanted}}
+    assert client.request("/v1/responses", body).headers[HEADER] == "format, uniqueItems"
+    wanted["strict"] = True
+    assert client.refusal("/v1/responses", body)["param"] == "text.format"
+
+
 def test_a_strict_tool_is_refused_beside_one_that_is_not(client):
     body = {"messages": user("Hi"), "max_tokens": 1, "tool_choice": "required"}
     loose = tool("loose", closed(name={"type": "string", "format": "name"}))

@@ -1,5 +1,6 @@
 """What a template would drop or refuse is rewritten, and all else is left as it is."""
 
+import json
 import re
 
 import pytest
@@ -85,6 +86,30 @@ def test_where_no_repair_helps_the_history_becomes_plain_turns(chats):
     ]
     turns = 'Hi|Wait\n[TOOL_CALLS]roll[ARGS]{"sides": 6}|The function returned: Result abcdefgh0|Six|So?|'
     assert chats(WITH_IDS).prompt(messages, tools=TOOLS).endswith(turns)
+
+
+def test_a_system_message_that_is_shown_only_at_times_leaves_the_calls_in_the_templates_form(chats):
+    wrapper = "{% if messages[-1].role == 'user' and messages[0].role == 'system' %}{{ messages[0].content }}"
+    wrapper += "{% endif %}{% set messages = messages | rejectattr('role', 'eq', 'system') | list %}"
+    prompt = chats(wrapper + WITH_IDS).prompt([SYSTEM, *user("Hi"), *exchange(CALLS[:1])], tools=TOOLS)
+    assert "Be brief\n\nHi|[TOOL_CALLS]roll[CALL_ID]abcdefgh0" in prompt
+
+
+def test_the_older_function_call_is_a_call(chats):
+    call = {"name": "roll", "arguments": '{"sides": 6}'}
+    messages = [*user("Hi"), {"role": "assistant", "function_call": call}, *user("So?")]
+    assert FORMATS["hermes"].write(CALLS[:1]) in chats("qwen3").prompt(messages, tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("template", "sides"), [("gptoss", {"enum": [6, 20], "default": 6}), ("qwen3_coder_v2", True)]
+)
+def test_a_schema_on_which_the_template_raises_is_listed_in_the_text(chats, template, sides):
+    prompt = chats(template).prompt(
+        [*user("Hi"), *exchange(CALLS)], tools=[tool("roll", closed(sides=sides))]
+    )
+    assert json.dumps(closed(sides=sides)) in prompt
+    assert "The function returned" not in prompt
 
 
 def test_a_role_of_the_templates_own_is_passed_on_and_another_is_refused(chats):

@@ -1,9 +1,13 @@
 """Reasoning under real chat templates: separators, headers, budgets, stop strings, grammars and cuts."""
 
+import json
+
 import pytest
 
 from sameseed.core.errors import RequestError
 from sameseed.core.tokens.scanner import LENGTH
+from sameseed.frontend.body.fields import Fields
+from sameseed.frontend.dialects.messages import Messages
 from tests.api.client import user
 from tests.support.chats import calls_of, exchange, tool
 from tests.support.models import closed
@@ -170,3 +174,21 @@ def test_an_effort_that_the_template_lacks_is_refused_but_none_always_works(chat
         chats("mistral_medium_3_5").prompt(user("Hi"), reasoning_effort="low")
     assert refusal.value.param == "reasoning_effort"
     assert chats("deepseekv4_1_flash").prompt(user("Hi"), reasoning_effort="none").endswith("</think>")
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "effort"),
+    [
+        ("qwen3_8", {"thinking": {"type": "enabled", "budget_tokens": 1024}}, "xhigh"),
+        ("qwen3_8", {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}, "low"),
+        ("qwen3_8", {"thinking": {"type": "disabled"}}, "none"),
+        ("mistral_medium_3_5", {"output_config": {"effort": "low"}}, "high"),
+        ("mistral_large_4", {"output_config": {"effort": "max"}}, "high"),
+    ],
+)
+def test_anthropics_effort_becomes_the_nearest_that_the_template_takes(chats, name, fields, effort):
+    model = chats(name).model
+    body = Fields(json.dumps({"messages": user("Hi")} | fields).encode(), model.settings)
+    conversation = Messages(body, model).query.conversation
+    assert conversation.reasoning_effort == effort
+    assert "Hi" in model.template.render(conversation, "messages")
