@@ -1,11 +1,14 @@
 """Real chat templates, and a whole chat request served by a scripted model."""
 
+import functools
 import importlib.util
+import json
 from pathlib import Path
 
 import msgspec
 
 from harness.tokenizers import byte_level_tokenizer
+from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.messages import Output
 from sameseed.core.settings import Settings
 from sameseed.frontend.chat.conversation import Conversation
@@ -95,6 +98,23 @@ class Chats:
 
     def decode(self, tokens):
         return self.vocabulary.decode(tokens, skip_special_tokens=False)
+
+
+def chats_by_template(folder):
+    """A function that takes a real template's name or a template's text, and settings."""
+    tokenizer = family_tokenizer()
+    tokenizer.save_pretrained(folder)
+    config = {"vocab_size": len(tokenizer), "max_position_embeddings": 1 << 17}
+    config["eos_token_id"] = tokenizer.convert_tokens_to_ids(ENDS)
+    (folder / "config.json").write_text(json.dumps(config))
+    checkpoint = open_checkpoint(str(folder))
+
+    @functools.cache
+    def under(template, **settings):
+        source = real_template(template) if template in REAL_TEMPLATES else template
+        return Chats(checkpoint, source, **settings)
+
+    return under
 
 
 def calls_of(choice):

@@ -1,4 +1,4 @@
-"""Every chat template that trl ships. What it writes for a turn stands in for its model's reply."""
+"""Run by .ci/shipping. Every chat template that trl ships, whose own turn stands in for its model's reply."""
 
 import json
 import re
@@ -8,7 +8,7 @@ import pytest
 from sameseed.core.errors import RequestError
 from sameseed.frontend.chat.formats import FORMATS
 from tests.api.client import user
-from tests.support.chats import REAL_TEMPLATES, calls_of, exchange, tool
+from tests.support.chats import REAL_TEMPLATES, calls_of, chats_by_template, exchange, tool
 from tests.support.models import closed
 
 EXPECTED = {
@@ -46,6 +46,11 @@ TOOLS = [
     tool("edit", closed(key={"type": "string", "description": "key"})),
 ]
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
+
+
+@pytest.fixture(scope="module")
+def chats(tmp_path_factory):
+    return chats_by_template(tmp_path_factory.mktemp("families"))
 
 
 def turn_in_its_own_words(under, turn):
