@@ -17,11 +17,13 @@ from sameseed.kernels.gpu.quantized import instructions
 INTERPRETER = Card("interpreter", processors=2, shared_memory=227 << 10)
 
 _patch_and_call = InterpretedFunction.__call__
+_splat = interpreter_builder.create_splat
 _called: set[InterpretedFunction] = set()
 
 
 def prepare_interpreter() -> None:
     interpreter_builder.create_dot = ordered_dot
+    interpreter_builder.create_splat = splat
     interpreter_builder.create_inline_asm = execute
     # The overflow checks triple the cost of integer arithmetic, and are reported only in debug mode.
     interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
@@ -34,6 +36,11 @@ def call_helper(helper: InterpretedFunction, *arguments: Any, **options: Any) ->
         return helper.rewrite()(*arguments, **options)
     _called.add(helper)
     return _patch_and_call(helper, *arguments, **options)
+
+
+def splat(block: tl.block_type, scalar: TensorHandle) -> TensorHandle:
+    """The interpreter gives a comparison the type of its operands, and would spread it as that type."""
+    return _splat(block, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == np.bool_ else scalar)
 
 
 def ordered_dot(left: TensorHandle, right: TensorHandle, start: TensorHandle, *_: Any) -> TensorHandle:

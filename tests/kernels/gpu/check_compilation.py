@@ -22,19 +22,27 @@ from sameseed.workers.check.delta_rule import DeltaRuleTrial
 from sameseed.workers.check.experts import ExpertsTrial, QuantizedExpertsTrial
 from sameseed.workers.check.layers import ActivateTrial, EmbedTrial, MatmulTrial, NormTrial
 from sameseed.workers.check.trial import TrialShape
-from sameseed.workers.model.loader import load_decoder
 from sameseed.workers.running.runner import Runner
 from sameseed.workers.scheduling.sizes import Sizes
 from tests.kernels.gpu.forms import FORMS, random_matrix
-from tests.kernels.gpu.machine_code import most_multiplies_in_flight, operands_overwritten, stack_bytes
-from tests.kernels.gpu.support import FourBitShapes, ShapesOnly, absent_card, qwen_without_weights
+from tests.kernels.gpu.machine_code import (
+    most_multiplies_in_flight,
+    operands_overwritten,
+    spills_in_a_loop,
+    stack_bytes,
+)
+from tests.kernels.gpu.support import (
+    FourBitShapes,
+    ShapesOnly,
+    absent_card,
+    qwen_without_weights,
+    without_weights,
+)
 
 CARD_OF_24_GB = 99 << 10
 H100 = 227 << 10
 MATMULS = ("multiply", "multiply_quantized", "multiply_experts")
 TENSOR_CORES = {80: "mma.sync.aligned.m16n8k16", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
-
-
 SIZES = Sizes(context=16, slots=2, pages=2, step_tokens=2)
 
 
@@ -54,7 +62,7 @@ def compile_models(capability, shared_memory):
         decoders = [dense, qwen_without_weights(kernels, layers=2, weights=FourBitShapes())]
         for kind in KINDS.values():
             weights = Mxfp4Shapes() if kind.weights is Mxfp4Experts else ShapesOnly()
-            decoders.append(load_decoder(replace(kind.full, tied=True), weights, kernels, SIZES.context))
+            decoders.append(without_weights(kernels, kind.full, weights))
         for decoder in decoders:
             Runner(decoder, SIZES, QWEN3_TOKENS, WATERMARK)._read(tokens=2, sequences=2)
     return list(compiled.values())
@@ -68,6 +76,11 @@ def constant(kernel, name):
 
 def is_quantized(kernel):
     return kernel.name == "multiply_quantized" or constant(kernel, "QUANTIZED")
+
+
+def has_ragged_outputs(kernel):
+    """Triton notes which arguments are multiples of 16."""
+    return kernel.name in MATMULS and not kernel.src.attrs.get((kernel.src.fn.arg_names.index("outputs"),))
 
 
 def fetches_all_ahead(kernel):
@@ -126,7 +139,11 @@ def test_every_kernel_compiles_at_the_shapes_of_real_models(capability, shared_m
 def assert_suits_the_tensor_cores(kernel, capability):
     head_size, ptx = constant(kernel, "SIZE") or 0, kernel.asm["ptx"]
     # Blackwell sums outside the registers, and spills a few as it stores the largest tile.
-    assert stack_bytes(kernel) <= (256 if capability == 100 or head_size >= 256 else 0), kernel.name
+    if capability == 100 or head_size >= 256:
+        assert stack_bytes(kernel) <= 256, kernel.name
+    elif stack_bytes(kernel):  # such as a router's 513 outputs, which are stored one at a time
+        assert has_ragged_outputs(kernel), kernel.name
+        assert not spills_in_a_loop(kernel), kernel.name
     assert "cp.async.cg" in ptx, f"{kernel.name} does not fetch ahead, 16 bytes at a time"
     # One instruction for every tile, or the batch would choose the arithmetic. The largest heads have a
     # single tile, of too few rows for the newer instructions.

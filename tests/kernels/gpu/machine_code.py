@@ -22,6 +22,12 @@ def stack_bytes(kernel):
     return int(re.search(r"STACK:(\d+)", dump(kernel, "resource-usage"))[1])
 
 
+def spills_in_a_loop(kernel):
+    instructions = _each_loop_twice(INSTRUCTION.findall(dump(kernel, "sass")))
+    spills = [address for address, name, _ in instructions if name.startswith(("LDL", "STL"))]
+    return len(spills) > len(set(spills))
+
+
 def most_multiplies_in_flight(kernel):
     return max(sum(map(len, groups)) for _, groups in _in_flight(kernel))
 

@@ -15,7 +15,7 @@ class ShapesOnly:
     dtype = torch.bfloat16
 
     def take(self, name, *shape):
-        return torch.ones(1) if name.endswith("layer_scalar") else torch.empty(shape, device="meta")
+        return torch.empty(shape, device="meta")
 
     def holds(self, name):
         return False
@@ -28,15 +28,20 @@ class FourBitShapes(ShapesOnly):
     def take(self, name, *shape):
         if len(shape) != 2:
             return super().take(name, *shape)
-        scale = Grid(torch.empty(shape[0], shape[1] // 32, dtype=torch.float16, device="meta"), 32)
+        scale = Grid(torch.empty(shape[0], -(-shape[1] // 32), dtype=torch.float16, device="meta"), 32)
         order = torch.arange(shape[1], dtype=torch.int32) if self.reordered else None
         coding = Coding(table=tuple(range(-8, 8)), scale=(scale,), order=order)
         return Quantized(torch.empty(shape, dtype=torch.uint8, device="meta"), coding)
 
 
-def qwen_without_weights(kernels, layers, weights=None, **changes):
-    spec = replace(QWEN3_8B, layers=QWEN3_8B.layers[:layers], tied=True, **changes)
+def without_weights(kernels, spec, weights=None):
+    """A layer's scale is read by the host, and so cannot do without a value."""
+    spec = replace(spec, tied=True, layer_scales=False)
     return load_decoder(spec, weights or ShapesOnly(), kernels, context=16)
+
+
+def qwen_without_weights(kernels, layers, weights=None, **changes):
+    return without_weights(kernels, replace(QWEN3_8B, layers=QWEN3_8B.layers[:layers], **changes), weights)
 
 
 def failures(findings):

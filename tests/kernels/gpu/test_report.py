@@ -14,7 +14,7 @@ def report(folder, *arguments):
 
 
 def test_having_no_gpu_is_a_failure(tmp_path):
-    status, text = report(tmp_path, "--only", "machine")
+    status, text = report(tmp_path, "--seconds", "9000", "--only", "machine")
     assert status == 1
     assert "This needs a GPU, and torch finds none." in text
 

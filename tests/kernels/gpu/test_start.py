@@ -21,13 +21,18 @@ from sameseed.kernels.gpu.launch import Card
 from sameseed.kernels.gpu.quantized import matmul as quantized
 from sameseed.workers.engine import Engine
 from sameseed.workers.kernel_choice import choose_kernels
-from sameseed.workers.model.loader import load_decoder
 from sameseed.workers.model.weights import RandomWeights
 from sameseed.workers.running.runner import Runner
 from sameseed.workers.running.sizing import buckets, step_bytes
 from sameseed.workers.scheduling.sizes import Sizes
 from sameseed.workers.startup import load_model
-from tests.kernels.gpu.support import FourBitShapes, ShapesOnly, absent_card, qwen_without_weights
+from tests.kernels.gpu.support import (
+    FourBitShapes,
+    ShapesOnly,
+    absent_card,
+    qwen_without_weights,
+    without_weights,
+)
 
 WINDOWED = replace(TOY, layers=(*TOY.layers, replace(TOY.layers[0], window=16)), logit_cap=30.0)
 MODELS = {
@@ -47,7 +52,8 @@ def test_no_step_after_the_warm_up_asks_for_a_new_kernel(monkeypatch, spec, weig
         return True
 
     def note_tile(*arguments):
-        tiles.add(tile := choose(*arguments))
+        tile = choose(*arguments)
+        tiles.add((tile.rows, tile.outputs))  # experts have the same tiles, with fewer stages
         return tile
 
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", note_and_skip_compilation)
@@ -72,7 +78,7 @@ def test_no_step_after_the_warm_up_asks_for_a_new_kernel(monkeypatch, spec, weig
         at_start = set(asked)
         for count, longest in [(1, 1), (1, 17), (2, 390), (16, 1), (40, 9), (3, 70), (9, 130)]:
             engine.complete([request(number, longest) for number in range(count)])
-    assert tiles == set(matmul.TENSOR_CORE_TILES)
+    assert tiles == {(tile.rows, tile.outputs) for tile in matmul.TENSOR_CORE_TILES}
     assert set(asked) == at_start
     assert len(asked) > 20 * len(at_start)
 
@@ -111,7 +117,7 @@ def test_room_is_left_for_what_each_token_takes_in_other_kinds_of_layer(monkeypa
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: True)
     kernels = TritonKernels("meta", Card("sm_90", 132, 227 << 10))
     weights = FourBitShapes(reordered=True) if reordered else ShapesOnly()
-    decoder = load_decoder(replace(KINDS[kind].toy, tied=True), weights, kernels, context=16)
+    decoder = without_weights(kernels, KINDS[kind].toy, weights)
     sizes = Sizes(context=16, slots=1, pages=0, step_tokens=1 << 17)  # so that only the tokens count
     with absent_card(89):
         runner = Runner(decoder, sizes, 127, None)

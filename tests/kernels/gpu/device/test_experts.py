@@ -57,7 +57,7 @@ def test_a_step_of_only_padding_has_no_groups(kernels):
 
 @pytest.mark.parametrize("form", ["dense", *FORMS])
 def test_a_stack_multiplies_its_own_groups_alike_in_every_tile(kernels, form):
-    """The stack has the experts 2 to 4, of which 3 is unused. The groups of 1 and 5 are other stacks'."""
+    """The stack has the experts 2 to 4. 3 is unused, and is NaN. The groups of 1 and 5 are other stacks'."""
     crowd, inputs, outputs, padded = (300, 2880, 1000, 1008) if ON_GPU else (17, 40, 21, 32)
     dtype, starts = torch.bfloat16, [0, 1, 1 + crowd, 3 + crowd, 4 + crowd, 4 + crowd]
     if form == "dense":
@@ -65,6 +65,8 @@ def test_a_stack_multiplies_its_own_groups_alike_in_every_tile(kernels, form):
     else:
         dense = (weight := random_matrix(form, 3 * padded, inputs)).dequantized()
     x, bias = normal(kernels, dtype, starts[-1], inputs), torch.arange(3.0 * padded) / padded
+    for part in [bias, *([weight] if form == "dense" else [grid.values for grid in weight.coding.grids])]:
+        part[padded : 2 * padded] = torch.nan
     routes = Routes(None, None, indexes(kernels, [1, 2, 4, 5, NONE]), indexes(kernels, starts))
     stack = Stack(kernels.pack(weight, bias), range(2, 5))
 

@@ -11,6 +11,7 @@ from sameseed.workers.check.attention import AttentionTrial, SinkTrial
 from sameseed.workers.check.delta_rule import DeltaRuleTrial
 from sameseed.workers.check.experts import ExpertsTrial, QuantizedExpertsTrial
 from sameseed.workers.check.kernels import TOLERANCES, TRIALS, compare_kernels, relative_error
+from sameseed.workers.check.quantized import QuantizedTrial
 from sameseed.workers.check.trial import TrialShape
 from tests.kernels.gpu.device.conftest import ON_GPU
 from tests.kernels.gpu.support import failures
@@ -20,6 +21,7 @@ DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.
 # The interpreter takes seconds for each of these. So here each gets one type and a smaller shape, and the
 # toy report tries the other types.
 SLOW_TRIALS = {
+    QuantizedTrial: "bfloat16",
     SinkTrial: "float32",
     DeltaRuleTrial: "float16",
     ExpertsTrial: "float32",
