@@ -68,7 +68,11 @@ News.__qualname__ = "News"
 
 
 def slots_of(settings: Settings) -> int:
-    """The number of slots in each engine, worked out without loading one."""
+    """The number of slots in each engine, worked out without loading one.
+
+    Large recurrent states may lower an engine's default. Only the autoscaler needs the exact number, so an
+    autoscaled engine refuses to lower it.
+    """
     usual = default_slots(settings.device)
     return settings.max_slots or min(usual, settings.step_tokens or usual)
 

@@ -43,6 +43,11 @@ def choose_sizes(settings: Settings, decoder: Decoder, context: int) -> Sizes:
         free -= _adapters_bytes(decoder, sizes, free)
     if state_bytes := decoder.cache_bytes.get(None, 0):
         sizes = _with_states(sizes, state_bytes, free, settings.max_slots is not None)
+    if settings.max_replicas and sizes.slots < slots:  # it would wait for a load that never comes
+        raise SetupError(
+            f"the autoscaler counts on {slots} slots, but this model's recurrent states are large:"
+            f" set max_slots to {sizes.slots}"
+        )
     if (buffers := step_bytes(decoder, sizes) + state_bytes * sizes.cache_size(None)) > free:
         raise SetupError(
             f"max_slots {sizes.slots} and step_tokens {sizes.step_tokens} take {buffers / _GIB:.1f} GiB,"
