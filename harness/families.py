@@ -114,7 +114,7 @@ MODELS = {
         "qwen3_next",
         HYBRID | SHARED | rope("default", partial_rotary_factor=0.5) | {"decoder_sparse_step": 2},
     ),
-    "qwen3.5": ("qwen3_5_text", HYBRID | {"attention_bias": True}),
+    "qwen3.5": ("qwen3_5_text", HYBRID | {"attention_bias": True, "output_gate_type": "swish"}),
     "qwen3.5-moe": (
         "qwen3_5_moe_text",
         HYBRID | SHARED | {"outer": {"model_type": "qwen3_5_moe", "vision_config": QWEN_TOWER}},

@@ -20,6 +20,9 @@ from tests.support.engines import load, request, resized
 from tests.support.quantized_files import edit_config
 from tests.support.reference import assert_logits_match, reference
 
+FACTORS = {"short_factor": [2.0], "long_factor": [4.0]}
+LONG_FROM_8 = rope("longrope", original_max_position_embeddings=8, **FACTORS)["rope_parameters"]
+
 
 @pytest.mark.parametrize(("family", "config"), MODELS.values(), ids=MODELS)
 def test_logits_match_transformers(tmp_path, family, config):
@@ -71,6 +74,24 @@ def test_longrope_takes_its_short_factors_if_the_context_is_short(tmp_path):
     assert [entry.value for entry in output.prompt_logprobs] == pytest.approx(expected.tolist(), abs=3e-4)
 
 
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("phi3", {"original_max_position_embeddings": 8, "rope_scaling": {"type": "longrope", **FACTORS}}),
+        ("llama", {"original_max_position_embeddings": 8, "rope_scaling": {"type": "longrope", **FACTORS}}),
+        (
+            "gemma3_text",
+            {"rope_parameters": {"full_attention": LONG_FROM_8, "sliding_attention": LONG_FROM_8}},
+        ),
+    ],
+)
+def test_longrope_takes_its_long_factors_just_past_the_original_length(tmp_path, family, fields):
+    config = {"model_type": family, "hidden_size": 64, "num_attention_heads": 32, "head_dim": 2, **fields}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    specs = (spec_of(open_checkpoint(str(tmp_path)), context) for context in (8, 9))
+    assert [{layer.rope.frequencies for layer in spec.layers} for spec in specs] == [{(1 / 2,)}, {(1 / 4,)}]
+
+
 def test_the_two_lists_of_families_agree():
     assert set(TEXT_FAMILIES) == DESCRIPTIONS.keys() == {family for family, _ in MODELS.values()}
 
@@ -104,6 +125,7 @@ def test_the_config_alone_refuses_what_is_not_served(config, message):
         ("gpt-oss", {"swiglu_limit": 3.0}, "swiglu_limit: it must be 7"),
         ("qwen3.5", {"linear_num_value_heads": 3}, "multiple of linear_num_key_heads"),
         ("qwen3.5", {"linear_conv_kernel_dim": 2}, "linear_conv_kernel_dim: it must be 4"),
+        ("qwen3.5", {"output_gate_type": "sigmoid"}, "output_gate_type: .* only with silu"),
         ("qwen3.5", {"layer_types": ["linear_attention"] * 3}, "without any attention layer"),
         ("gemma4-small", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
         ("gemma4-small", {"use_bidirectional_attention": "all"}, "attends to later tokens"),

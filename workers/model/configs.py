@@ -15,11 +15,12 @@ from sameseed.core.errors import SetupError
 from sameseed.kernels.operands import MAX_HEAD_SIZE
 from sameseed.workers.model.families import DESCRIPTIONS
 from sameseed.workers.model.families.refusal import refusal
+from sameseed.workers.model.families.rope import choose_longrope_factors
 from sameseed.workers.model.formats.gguf_weights import GgufWeights
 from sameseed.workers.model.spec import LayerSpec, ModelSpec
 
 
-def spec_of(checkpoint: Checkpoint, context: int | None = None) -> ModelSpec:
+def spec_of(checkpoint: Checkpoint, context: int = 0) -> ModelSpec:
     """`context` is the length that will be served, which chooses longrope's factors."""
     check_supported(checkpoint.config)
     if isinstance(checkpoint, GgufCheckpoint):
@@ -27,7 +28,7 @@ def spec_of(checkpoint: Checkpoint, context: int | None = None) -> ModelSpec:
     return load_staged(checkpoint.folder, (CONFIG,), partial(_read_spec, context=context), CONFIG)
 
 
-def _gguf_spec(checkpoint: GgufCheckpoint, context: int | None) -> ModelSpec:
+def _gguf_spec(checkpoint: GgufCheckpoint, context: int) -> ModelSpec:
     from transformers import AutoConfig
 
     try:
@@ -38,7 +39,7 @@ def _gguf_spec(checkpoint: GgufCheckpoint, context: int | None) -> ModelSpec:
     return GgufWeights(checkpoint).completed(spec, context)
 
 
-def _read_spec(folder: Path, context: int | None) -> ModelSpec:
+def _read_spec(folder: Path, context: int) -> ModelSpec:
     from transformers import AutoConfig
 
     whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -47,12 +48,12 @@ def _read_spec(folder: Path, context: int | None) -> ModelSpec:
     return replace(spec, tied=True) if whole.tie_word_embeddings and whole.model_type != "gemma3" else spec
 
 
-def _checked_spec(config: Any, context: int | None) -> ModelSpec:
+def _checked_spec(config: Any, context: int) -> ModelSpec:
     if config.model_type not in DESCRIPTIONS:
         raise refusal("model_type", f"the text model {config.model_type!r} is not supported")
     if getattr(config, "is_causal", True) is False:
         raise refusal("is_causal", "a model that attends to later tokens cannot generate")
-    config.served_context = context
+    choose_longrope_factors(config, context)
     spec = DESCRIPTIONS[config.model_type](config)
     if all(layer.delta for layer in spec.layers):
         raise refusal("layer_types", "a model without any attention layer is not supported")

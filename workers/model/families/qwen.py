@@ -5,7 +5,6 @@ from typing import Any
 
 from sameseed.kernels.operands import CONVOLUTION_TOKENS
 from sameseed.workers.model.families.common import (
-    activation_of,
     attention_layer,
     common,
     in_layers,
@@ -49,8 +48,9 @@ def _hybrid_layer(config: Any, layer_type: str) -> LayerSpec:
         return attention_layer(config, layer_type, partial_rope=True)
     if config.linear_conv_kernel_dim != CONVOLUTION_TOKENS:
         raise refusal("linear_conv_kernel_dim", f"it must be {CONVOLUTION_TOKENS}")
-    if activation_of(config, "hidden_act") != "silu":
-        raise refusal("hidden_act", "Gated DeltaNet is supported only with silu")
+    for field in ("hidden_act", "output_gate_type"):  # transformers ignores the second
+        if getattr(config, field, None) not in (None, "silu", "swish"):
+            raise refusal(field, "Gated DeltaNet is supported only with silu")
     if config.linear_num_value_heads % config.linear_num_key_heads:
         raise refusal("linear_num_value_heads", "it must be a multiple of linear_num_key_heads")
     delta = DeltaSpec(

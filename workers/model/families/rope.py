@@ -11,6 +11,16 @@ _FIELDS = "rope_parameters or rope_scaling"
 _SCALED = ("llama3", "linear", "yarn", "longrope")  # others change with the length, and so with the chunking
 
 
+def choose_longrope_factors(config: Any, context: int) -> None:
+    """transformers moves to the long factors as a sequence grows. A long context takes them from the start."""
+    whole = getattr(config, "rope_parameters", None) or {}
+    for parameters in (whole, *whole.values()):  # each type of layer may have its own
+        if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
+            config.standardize_rope_params()  # the original length may stand outside the parameters
+            if context > parameters["original_max_position_embeddings"]:
+                parameters["short_factor"] = parameters["long_factor"]
+
+
 def rope_of(config: Any, layer_type: str, head_size: int, partial: bool) -> Rope:
     """`partial` is whether the family can turn only a part of each head."""
     own_type = layer_type if layer_type in config.rope_parameters else None
@@ -39,8 +49,7 @@ def rope_of(config: Any, layer_type: str, head_size: int, partial: bool) -> Rope
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     parameters["rope_theta"] = _Base(base)
-    # transformers switches longrope's factors when a sequence grows long. We choose once, by the context.
-    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, seq_len=config.served_context, layer_type=own_type)
+    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=own_type)
     if not (frequencies * scale).isfinite().all():
         raise refusal(_FIELDS, "the frequencies that they give are not finite")
     return Rope(tuple(frequencies.tolist()), scale)
