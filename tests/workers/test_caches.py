@@ -131,7 +131,8 @@ def test_large_states_lower_the_default_number_of_slots_but_not_a_chosen_one(tmp
     heads = {"linear_key_head_dim": 256, "linear_value_head_dim": 256}
     decoder = load(tiny_family(tmp_path, HYBRID, **heads), max_slots=1).decoder
     monkeypatch.setattr(machine, "memory_bytes", lambda: 20 * decoder.cache_bytes[None])
-    assert 1 < (slots := choose_sizes(Settings(), decoder, 512).slots) < 10
+    slots = choose_sizes(Settings(), decoder, 512).slots
+    assert 1 < slots < 10
     with pytest.raises(SetupError, match=f"autoscaler counts on 32 slots.*set max_slots to {slots}$"):
         choose_sizes(Settings(max_replicas=2), decoder, 512)
     assert choose_sizes(Settings(max_replicas=2, max_slots=slots), decoder, 512).slots == slots

@@ -1,6 +1,7 @@
 """What an engine on the Triton kernels settles before its first request."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -28,7 +29,6 @@ from sameseed.workers.scheduling.sizes import Sizes
 from sameseed.workers.startup import load_model
 from tests.kernels.gpu.support import (
     FourBitShapes,
-    ShapesOnly,
     absent_card,
     qwen_without_weights,
     without_weights,
@@ -112,32 +112,32 @@ def test_the_room_left_beside_the_pages_is_what_steps_take(monkeypatch):
     assert allocations.total <= step_bytes(decoder, sizes) <= 1.1 * allocations.total
 
 
-@pytest.mark.parametrize(("kind", "reordered"), [("hybrid", False), ("Gemma 4", False), ("experts", True)])
-def test_room_is_left_for_what_each_token_takes_in_other_kinds_of_layer(monkeypatch, kind, reordered):
+def allocations_of_a_step(monkeypatch, spec, weights=None):
+    """The size of each, the room that is left for them, and what the activations take of it."""
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: True)
-    kernels = TritonKernels("meta", Card("sm_90", 132, 227 << 10))
-    weights = FourBitShapes(reordered=True) if reordered else ShapesOnly()
-    decoder = without_weights(kernels, KINDS[kind].toy, weights)
+    decoder = without_weights(TritonKernels("meta", Card("sm_90", 132, 227 << 10)), spec, weights)
     sizes = Sizes(context=16, slots=1, pages=0, step_tokens=1 << 17)  # so that only the tokens count
     with absent_card(89):
         runner = Runner(decoder, sizes, 127, None)
         with Allocations() as allocations:
             runner._read(sizes.step_tokens, sizes.slots)
-    # A later layer gets the blocks that an earlier one has freed.
-    taken = sizes.step_tokens * decoder.activation_bytes_per_token + 2 * sum(set(allocations.sizes))
-    assert taken <= step_bytes(decoder, sizes) <= 1.1 * taken
+    activations = sizes.step_tokens * decoder.activation_bytes_per_token
+    return allocations.sizes, step_bytes(decoder, sizes), activations
 
 
-def test_room_is_left_for_the_reordered_copy_of_an_input(monkeypatch):
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: True)
-    kernels = TritonKernels("meta", Card("sm_90", 132, 227 << 10))
-    plain, reordered = (qwen_without_weights(kernels, 1, FourBitShapes(flag)) for flag in (False, True))
-    sizes = Sizes(context=4096, slots=1, pages=0, step_tokens=4096)
-    down = max(reordered.layer_matrices, key=lambda matrix: matrix.inputs)
-    x, out = (torch.empty(4096, n, dtype=torch.bfloat16, device="meta") for n in (down.inputs, down.outputs))
-    with absent_card(89), Allocations() as allocations:
-        kernels.matmul(x, down, out)
-    assert 0 < 2 * allocations.total <= step_bytes(reordered, sizes) - step_bytes(plain, sizes)
+@pytest.mark.parametrize("kind", KINDS)
+def test_room_is_left_for_what_each_token_takes_in_other_kinds_of_layer(monkeypatch, kind):
+    sizes, room, activations = allocations_of_a_step(monkeypatch, KINDS[kind].toy)
+    taken = activations + 2 * sum(set(sizes))  # a later layer gets the blocks that an earlier one has freed
+    assert taken <= room <= 1.1 * taken
+
+
+@pytest.mark.parametrize("spec", [TOY, KINDS["experts"].toy], ids=["dense", "experts"])
+def test_room_is_left_for_the_reordered_copy_of_an_input(monkeypatch, spec):
+    plain, plain_room, _ = allocations_of_a_step(monkeypatch, spec, FourBitShapes())
+    reordered, room, _ = allocations_of_a_step(monkeypatch, spec, FourBitShapes(reordered=True))
+    copies = Counter(reordered) - Counter(plain)  # only one exists at a time
+    assert 2 * max(copies) <= room - plain_room
 
 
 def test_a_card_is_part_of_the_arithmetic_only_by_its_architecture():

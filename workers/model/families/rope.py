@@ -12,7 +12,7 @@ _SCALED = ("llama3", "linear", "yarn", "longrope")  # others change with the len
 
 
 def choose_longrope_factors(config: Any, context: int) -> None:
-    """transformers moves to the long factors as a sequence grows. A long context takes them from the start."""
+    """transformers switches to the long factors as a sequence grows. We choose once, by the context."""
     whole = getattr(config, "rope_parameters", None) or {}
     for parameters in (whole, *whole.values()):  # each type of layer may have its own
         if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
