@@ -56,7 +56,7 @@ test-processors: install
 	$(BIN)/pytest --numprocesses 2 tests/kernels/cpu/check_processors.py
 
 test-compilation: install
-	$(BIN)/pytest -q -p no:cacheprovider tests/kernels/gpu/check_compilation.py
+	$(BIN)/pytest -q -p no:cacheprovider tests/kernels/gpu/check_*.py
 
 # Each Triton that we allow has another compiler, and .venv holds only the newest.
 test-older-tritons: $(OLDER_TRITONS:%=test-triton-%)

@@ -6,6 +6,7 @@ configMapGenerator:
     files:
       - cpu=cpu-autoscaled.yaml
       - gpu=gpu-autoscaled.yaml
+      - gpu-sharded=gpu-sharded-autoscaled.yaml
     options:
       annotations:
         config.kubernetes.io/local-config: "true" # read while rendering, and never sent to the cluster

@@ -33,8 +33,8 @@ class Link:
             )  # torch copies in each gather, and its idle threads would spin on our cores
         address = str(folder / "plans")
         listener = Listener(address, backlog=count) if rank == 0 else None
-        backend, store = "nccl" if device == "cuda" else "gloo", distributed.FileStore(str(folder / "store"))
-        distributed.init_process_group(backend, store=store, rank=rank, world_size=count)
+        backend, store = "nccl" if device == "cuda" else "gloo", (folder / "store").as_uri()
+        distributed.init_process_group(backend, init_method=store, rank=rank, world_size=count)
         self.shard = Shard(rank, count, _gather)
         self.shard.least(0, torch.device(device))  # the leader is listening once this returns
         self._peers: list[Connection] = (

@@ -32,7 +32,7 @@ def run_on_shards(settings: Settings, work: Callable[[Shard], Result]) -> list[R
     with tempfile.TemporaryDirectory(prefix="shards", dir="/tmp") as name:  # a socket's path must be short
         folder = Path(name)
         try:
-            spawn(_run, (count, device, folder, work), count)  # type: ignore[no-untyped-call]
+            spawn(_run, (count, device, folder, work), count)
         except ProcessException as error:
             if refusal := next(folder.glob("refusal*"), None):
                 raise SetupError(refusal.read_text()) from error

@@ -39,7 +39,7 @@ class Followers:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        shard: Any = ray.remote(max_concurrency=2, **shard_resources(settings))(EngineShard)
+        shard: Any = ray.remote(EngineShard).options(max_concurrency=2, **shard_resources(settings))
         self._actors = [shard.remote() for _ in range(1, settings.tensor_parallel_size)]
         self._runs: list[asyncio.Future[None]] = []
 

@@ -18,7 +18,7 @@ from sameseed import cli
 from sameseed.core.settings.configuration import make_settings
 from sameseed.deployments.batch import job
 
-SERVICES, JOBS = ["cpu", "gpu"], ["cpu-batch", "gpu-batch"]
+SERVICES, JOBS = ["cpu", "gpu", "gpu-sharded"], ["cpu-batch", "gpu-batch"]
 
 
 @functools.cache
@@ -121,6 +121,8 @@ def test_a_service_has_the_shipped_config_and_room_and_time_for_it(overlay):
     settings = make_settings(**application["args"])
 
     assert groups["engine"]["maxReplicas"] > settings.max_replicas  # an update needs a spare
+    gpus = container(groups["engine"])["resources"]["limits"].get("nvidia.com/gpu", 1)
+    assert int(gpus) == settings.tensor_parallel_size
     ingresses = settings.max_ingress_replicas or settings.ingress_replicas
     assert groups["ingress"]["maxReplicas"] >= 2 * ingresses
     offered = json.loads(*shlex.split(groups["ingress"]["rayStartParams"]["resources"]))

@@ -87,8 +87,8 @@ def check_fits(adapter: Adapter, decoder: Decoder, max_rank: int) -> None:
             )
         if (outputs, inputs) != (origin.outputs, origin.inputs):
             raise SetupError(
-                f"the adapter is for another base model: its {name} has {inputs} inputs and {outputs} outputs, "
-                f"and this model's {origin.inputs} and {origin.outputs}"
+                f"the adapter is for another base model: its {name} has {inputs} inputs and {outputs} "
+                f"outputs, and this model's {origin.inputs} and {origin.outputs}"
             )
         if reordered and ".linear_attn." in name:
             raise SetupError(f"the adapter updates {name}, whose heads a GGUF file holds in another order")
@@ -123,4 +123,4 @@ def _with_linears(part: P, change: Callable[[Linear], Linear]) -> P:
             return _with_linears(value, change)
         return change(value) if isinstance(value, Linear) else value
 
-    return replace(part, **{field.name: changed(getattr(part, field.name)) for field in fields(part)})  # type: ignore[arg-type]
+    return replace(part, **{field.name: changed(getattr(part, field.name)) for field in fields(part)})

@@ -17,6 +17,7 @@ from sameseed.kernels import gpu
 from sameseed.kernels.gpu.launch import Card, Kernel
 from sameseed.kernels.gpu.quantized import matmul as quantized_matmul
 from sameseed.kernels.operands import MAX_HEAD_SIZE, Attention
+from sameseed.workers.check.adapters import AdapterTrial
 from sameseed.workers.check.attention import SinkTrial, WindowTrial
 from sameseed.workers.check.delta_rule import DeltaRuleTrial
 from sameseed.workers.check.experts import ExpertsTrial, QuantizedExpertsTrial
@@ -59,6 +60,7 @@ def compile_models(capability, shared_memory):
     with absent_card(capability) as compiled:
         dense = qwen_without_weights(kernels, layers=2, logit_cap=30.0)
         Runner(dense, SIZES, QWEN3_TOKENS, WATERMARK)._predict_and_sample(2)
+        Runner(dense, SIZES, QWEN3_TOKENS, WATERMARK)._read(tokens=2, sequences=2, adapted=True)
         decoders = [dense, qwen_without_weights(kernels, layers=2, weights=FourBitShapes())]
         for kind in KINDS.values():
             weights = Mxfp4Shapes() if kind.weights is Mxfp4Experts else ShapesOnly()
@@ -186,7 +188,7 @@ def test_the_largest_heads_fit_a_small_card(capability, dtype):
 def test_what_those_models_do_not_use_compiles_too():
     """Layer norms, ragged sizes, float32, query scales and a cap: the interpreter forgives much."""
     kernels = gpu.TritonKernels("cpu", Card("sm_80", 108, CARD_OF_24_GB))
-    trials = [EmbedTrial, NormTrial, MatmulTrial, ActivateTrial, WindowTrial]
+    trials = [AdapterTrial, EmbedTrial, NormTrial, MatmulTrial, ActivateTrial, WindowTrial]
     trials += [SinkTrial, DeltaRuleTrial, ExpertsTrial, QuantizedExpertsTrial]
     shape = replace(TrialShape.ragged(0), head_size=10)
     with absent_card(80) as compiled:
