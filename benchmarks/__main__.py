@@ -5,13 +5,24 @@ import json
 from functools import partial
 from pathlib import Path
 
-from benchmarks.cpu import chart, engine, fairness, families, memory, roofline, sampler, serving
+from benchmarks.cpu import (
+    adapters,
+    chart,
+    engine,
+    fairness,
+    families,
+    memory,
+    roofline,
+    sampler,
+    serving,
+    shards,
+)
 from benchmarks.rounds import alternate, show
 from benchmarks.workloads import WORKLOADS
 from sameseed.core.settings import DEFAULT_MODEL
 
 PARTS = ["serving", "fairness", "sampler", "kernels", "overhead", "memory", "watermark", "speculation"]
-ON_REQUEST = ["experts", "recurrence"]
+ON_REQUEST = ["experts", "recurrence", "adapters", "shards"]
 
 
 def parse() -> argparse.Namespace:
@@ -63,6 +74,10 @@ def main() -> None:
         show("A mixture of experts", families.experts(loaded, model, rounds))
     if "recurrence" in args.only:
         show("Gated DeltaNet", families.recurrence(rounds))
+    if "adapters" in args.only:
+        show("LoRA adapters", adapters.compare(loaded, model, rounds))
+    if "shards" in args.only:
+        show("Shards on CPU processes", shards.compare(model, rounds))
 
 
 if __name__ == "__main__":

@@ -75,7 +75,7 @@ def wave_of(engine: Engine, workload: Workload) -> list[Request]:
 def watermarking(engine: Engine, rounds: int) -> dict[str, Figures]:
     mark = Watermark((2**63 + 1, 2**62 + 1), round(0.1 * 2**32), 4, False, 8192, False)
     engines = {"unmarked": variant(engine), "marked": variant(engine, mark)}
-    return _in_lockstep(engines, {"batch": partial(wave_of, workload=WORKLOADS["batch"])}, rounds)
+    return in_lockstep(engines, {"batch": partial(wave_of, workload=WORKLOADS["batch"])}, rounds)
 
 
 def speculation(engine: Engine, model: str, rounds: int) -> dict[str, Figures]:
@@ -89,10 +89,10 @@ def speculation(engine: Engine, model: str, rounds: int) -> dict[str, Figures]:
         ]
 
     engines = {f"speculate {count}": variant(engine, speculate=count, prefix_cache=False) for count in (0, 5)}
-    return _in_lockstep(engines, {task: partial(ask, text) for task, text in TASKS.items()}, rounds)
+    return in_lockstep(engines, {task: partial(ask, text) for task, text in TASKS.items()}, rounds)
 
 
-def _in_lockstep(
+def in_lockstep(
     engines: dict[str, Engine], tasks: Mapping[str, Callable[[Engine], list[Request]]], rounds: int
 ) -> dict[str, Figures]:
     """Interleave the engines' steps, since the machine drifts by more than a few per cent between runs."""

@@ -21,7 +21,7 @@ class Shard:
     """By default the only one, which has all of everything and never waits."""
 
     def __init__(self, rank: int = 0, count: int = 1, gather: Gather = lambda own: own[None]) -> None:
-        self.rank, self.count, self._gather = rank, count, gather
+        self.rank, self.count, self.gather = rank, count, gather
         self._rooms: dict[torch.dtype, list[Tensor]] = {}
 
     def share(self, size: int) -> int:
@@ -65,7 +65,7 @@ class Shard:
 
         def keep_owners_rows() -> None:
             owners = (ids // share).long().view(1, -1, 1).expand(1, *out.shape)
-            torch.gather(self._gather(out), 0, owners, out=out[None])
+            torch.gather(self.gather(out), 0, owners, out=out[None])
 
         kernels.in_order(lambda: torch.clamp(ids - start, 0, share - 1, out=own_ids))
         embed(own_ids)
@@ -73,12 +73,12 @@ class Shard:
 
     def least(self, value: float, device: torch.device) -> float:
         """The least of all shards' values."""
-        return float(self._gather(torch.tensor([value], dtype=torch.float64, device=device)).min())
+        return float(self.gather(torch.tensor([value], dtype=torch.float64, device=device)).min())
 
     def _join(self, own: Tensor, whole: Tensor) -> None:
         width, share = whole.shape[1], own.shape[1]
         overlaps = (max(0, (rank + 1) * share - width) for rank in range(self.count))
-        parts = [part[:, overlap:] for part, overlap in zip(self._gather(own), overlaps, strict=True)]
+        parts = [part[:, overlap:] for part, overlap in zip(self.gather(own), overlaps, strict=True)]
         torch.cat(parts, dim=1, out=whole)
 
     def _room(self, size: int, like: Tensor) -> Tensor:

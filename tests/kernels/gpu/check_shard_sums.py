@@ -1,4 +1,4 @@
-"""In Triton a tensor's layout orders its sums. So a shard's kernels must reduce in the layouts of one device."""
+"""In Triton a tensor's layout orders its sums. So a shard must reduce in the layouts of one device."""
 
 import re
 from dataclasses import replace
