@@ -32,7 +32,7 @@ _WHOLE_HISTORY = 2**31 - 1
 
 
 @contextmanager
-def _torch_defaults() -> Iterator[None]:
+def torch_defaults() -> Iterator[None]:
     """Undo the global settings that a program which embeds the engine may have changed."""
     theirs = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
@@ -43,7 +43,7 @@ def _torch_defaults() -> Iterator[None]:
         torch.set_default_dtype(theirs)
 
 
-@_torch_defaults()
+@torch_defaults()
 def load_engine(
     settings: Settings,
     checkpoint: Checkpoint,

@@ -19,7 +19,7 @@ from sameseed.workers.model.configs import spec_of
 from sameseed.workers.model.formats import open_weights
 from sameseed.workers.model.formats.names import usual_name
 from sameseed.workers.model.reloading import Reload
-from sameseed.workers.startup import fingerprint_of
+from sameseed.workers.startup import fingerprint_of, torch_defaults
 
 Pairs = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
 
@@ -51,11 +51,18 @@ class WeightUpdates:
         """Read and check everything, on any thread. It changes nothing."""
         if isinstance(source, str | os.PathLike):
             update = self._from_folder(os.fspath(source))
+        elif isinstance(source, Iterable):
+            pairs = source.items() if isinstance(source, Mapping) else source
+            update = self._from_pairs(dict(filter(None, map(_copied, pairs))))
         else:
-            update = self._from_pairs(source.items() if isinstance(source, Mapping) else source)
-        update.reload.rehearse(self._engine.decoder)
+            raise SetupError(
+                f"weights must be a folder, or pairs such as named_parameters(), not {type(source).__name__}"
+            )
+        with torch_defaults():
+            update.reload.rehearse(self._engine.decoder)
         return update
 
+    @torch_defaults()
     def apply(self, update: WeightUpdate) -> None:
         """On the engine's thread, while it is idle."""
         if update.reload.changed is None:
@@ -63,8 +70,11 @@ class WeightUpdates:
         self._engine.reload(update.reload, update.fingerprint)
         self._current = update
 
+    @torch_defaults()
     def _from_folder(self, folder: str) -> WeightUpdate:
         checkpoint, decoder = open_checkpoint(folder, weights=True), self._engine.decoder
+        if checkpoint.adapter:  # what was opened is its base
+            raise SetupError(f"{folder!r} is a PEFT adapter, not a whole model: load it as an adapter")
         spec = spec_of(checkpoint, self._engine.context_length)
         if differing := [name for name, value in vars(spec).items() if value != getattr(decoder.spec, name)]:
             raise SetupError(
@@ -79,9 +89,10 @@ class WeightUpdates:
             fingerprint = derived(self._first_fingerprint, checkpoint.identity)
         return WeightUpdate(reload, fingerprint, {})
 
-    def _from_pairs(self, pairs: Iterable[tuple[str, Tensor]]) -> WeightUpdate:
+    @torch_defaults()
+    def _from_pairs(self, given: dict[str, Tensor]) -> WeightUpdate:
         """They replace some of the checkpoint's, and are kept, since later ones may be fused with them."""
-        current, given = self._current, dict(filter(None, map(_copied, pairs)))
+        current = self._current
         if not given:
             raise SetupError("there are no tensors of the text model to update it with")
         checkpoint = current.reload.checkpoint

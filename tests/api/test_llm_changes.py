@@ -4,6 +4,7 @@ import asyncio
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -54,6 +55,16 @@ def fresh(trained, adapters):
 @pytest.fixture
 def llm(base, adapters):
     return LLM(base, max_slots=4, adapters={"a": adapters["a"]})
+
+
+@contextmanager
+def a_trainers_defaults():
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.inference_mode(), torch.device("meta"):  # in place of a GPU
+            yield
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def ask(llm, **fields):
@@ -120,19 +131,25 @@ def test_a_call_keeps_the_adapter_that_it_began_with(llm, adapters, monkeypatch)
     assert len(llm._host.engine._adapters) == 1
 
 
-def test_new_weights_give_what_a_fresh_load_would(llm, base, trained, fresh):
+def test_new_weights_give_what_a_fresh_load_would(llm, base, adapters, trained, fresh):
     (model, folder), before = trained, ask(llm)
-    with pytest.raises(SetupError, match="not finite"):
-        llm.update_weights((name, tensor * torch.nan) for name, tensor in model.named_parameters())
+    for wrong, message in [
+        (((name, tensor * torch.nan) for name, tensor in model.named_parameters()), "not finite"),
+        (model, r"named_parameters\(\), not LlamaForCausalLM"),
+        (adapters["a"], "load it as an adapter"),
+    ]:
+        with pytest.raises(SetupError, match=message):
+            llm.update_weights(wrong)
     assert ask(llm) == before
 
-    with torch.inference_mode():
+    with a_trainers_defaults():
         llm.update_weights(model.named_parameters())
     assert [ask(llm)[0], ask(llm, model="a")[0]] == [ask(fresh)[0], ask(fresh, model="a")[0]]
     assert before[1] != ask(llm)[1] == llm.system_fingerprint
     llm.update_weights(base)
     assert ask(llm) == before
-    llm.update_weights(folder)
+    with a_trainers_defaults():
+        llm.update_weights(folder)
     assert ask(llm) == ask(fresh)
 
 
