@@ -119,6 +119,12 @@ def test_names_come_and_go_and_a_refusal_changes_nothing(llm, base, adapters, tm
     assert not llm._host.engine._adapters
 
 
+def test_a_reply_scored_as_a_prompt_has_the_logprobs_that_it_was_sampled_with(llm):
+    sampled, _ = ask(llm, model="a")
+    (scored,) = llm.generate(PROMPT + sampled.token_ids, model="a", prompt_logprobs=1, max_tokens=0)
+    assert scored.prompt_logprobs[len(PROMPT) - 1 :] == sampled.logprobs
+
+
 def test_a_call_keeps_the_adapter_that_it_began_with(llm, adapters, monkeypatch):
     expected, plan = ask(llm, model="a"), llm._host.service.plan
 
