@@ -44,9 +44,7 @@ class Engine:
         self.fingerprint = fingerprint
         self.scheduler = Scheduler(sizes, decoder.cache_bytes.keys())
         self.runner = Runner(decoder, sizes, vocabulary.size, watermark)
-        self.announce: Callable[[ForwardPlan | SamplerPlan | Reload], None] = lambda _: (
-            None
-        )  # to the other shards
+        self.followers: list[Callable[[ForwardPlan | SamplerPlan | Reload], None]] = []  # get each plan too
         self._adapters: dict[str, Adapter] = {}  # by digest
         self._broken = False
 
@@ -168,7 +166,8 @@ class Engine:
         self._broken = False
 
     def _announced(self, plan: Plan) -> Plan:
-        self.announce(plan)
+        for send in self.followers:
+            send(plan)
         return plan
 
     def _check_bounds(self, request: Request) -> None:

@@ -5,7 +5,7 @@ the others, which follow. Tensors go through `torch.distributed`, and plans thro
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
@@ -43,9 +43,10 @@ class Link:
         if listener:
             listener.close()
 
-    def announce(self, plan: ForwardPlan | SamplerPlan | Reload) -> None:
-        for follower in self._peers:
-            follower.send(plan)
+    @property
+    def senders(self) -> list[Callable[[object], None]]:
+        """The leader's, one for each follower."""
+        return [follower.send for follower in self._peers]
 
     def follow(self, runner: Runner) -> None:
         """Run the leader's plans until it is gone."""

@@ -38,7 +38,8 @@ def _measure(settings: Settings, shard: Shard) -> Figures:
 
     checkpoint = open_checkpoint(settings.model, weights=True)
     engine = load_engine(settings, checkpoint, shard=Shard(shard.rank, shard.count, gather))
-    engine.announce, figures = plans.append, {}
+    engine.followers.append(plans.append)
+    figures = {}
     for sequences in (1, 16):
         for request in wave_of(engine, Workload(sequences, sequences, 16, STEPS + 2)):
             engine.submit(engine.prepare(request))

@@ -55,7 +55,7 @@ class Followers:
                 self._runs.append(asyncio.ensure_future(actor.follow.remote(self._settings, folder, rank)))
             link = await self._unless_one_fails(lambda: meet(self._settings, folder, 0))
         engine: Engine = await self._unless_one_fails(lambda: load(self._settings, report, link.shard))
-        engine.announce = link.announce
+        engine.followers.extend(link.senders)
         return engine
 
     async def trouble(self) -> str | None:
