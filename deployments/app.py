@@ -7,14 +7,19 @@ from msgspec.structs import replace
 from ray import serve
 
 from sameseed.core.checkpoint import Checkpoint
+from sameseed.core.errors import SetupError
+from sameseed.core.served_adapters import with_adapters
 from sameseed.core.settings import Settings
+from sameseed.deployments import launches
 from sameseed.deployments.bias_cache.bias_cache import BiasCache
-from sameseed.deployments.calls import slots_of
+from sameseed.deployments.calls import keeps_state, slots_of
 from sameseed.deployments.client.router import CallerChoosesRouter
 from sameseed.deployments.engine.engine_replica import EngineReplica
 from sameseed.deployments.engine.followers import shard_resources
 from sameseed.deployments.ingress import Ingress
 from sameseed.deployments.preflight import check_model, check_serve_args
+from sameseed.frontend.admin.state import ServerState
+from sameseed.workers.scheduling.sizes import DEFAULT_ADAPTERS
 
 # An engine refuses overload itself, with a 429. At Serve's own limit, requests would queue without bound.
 UNLIMITED_REQUESTS = 100_000
@@ -27,11 +32,18 @@ LONGEST_INGRESS_DRAIN = 3600.0
 def build(args: dict[str, Any]) -> serve.Application:
     """The builder for a Serve config file, as `sameseed.deployments.app:build`. Its `args` are settings."""
     settings = check_serve_args(args)
-    return http_application(settings, check_model(settings, weights=False), prefer_node_keys=True)
+    checkpoint = check_model(settings, weights=False)
+    settings, adapters = with_adapters(settings, checkpoint)
+    if keeps_state(settings) and ray.is_initialized():
+        launches.forget_deleted()
+    elif adapters:
+        raise SetupError("The cluster keeps the adapters, so deploy a config file, or call ray.init() first.")
+    first = launches.begin(adapters, config=(_without_keys(settings), checkpoint.identity))
+    return http_application(settings, checkpoint, first, prefer_node_keys=True)
 
 
 def http_application(
-    settings: Settings, checkpoint: Checkpoint, *, prefer_node_keys: bool = False
+    settings: Settings, checkpoint: Checkpoint, first: ServerState, *, prefer_node_keys: bool = False
 ) -> serve.Application:
     settings = resolve(settings, checkpoint)
     ingress = serve.deployment(
@@ -46,7 +58,7 @@ def http_application(
         **_common_options(),
     )
     application: serve.Application = ingress.bind(
-        settings, engines(settings, behind_ingress=True), bias_cache(settings), prefer_node_keys
+        settings, first, engines(settings, first, behind_ingress=True), bias_cache(settings), prefer_node_keys
     )
     return application
 
@@ -61,11 +73,12 @@ def resolve(settings: Settings, checkpoint: Checkpoint) -> Settings:
         settings,
         revision=checkpoint.revision,
         device=device,
+        max_adapters=settings.max_adapters or (DEFAULT_ADAPTERS if settings.admin_routes else None),
         replicas=None if settings.max_replicas else replicas,
     )
 
 
-def engines(settings: Settings, *, behind_ingress: bool = False) -> serve.Application:
+def engines(settings: Settings, first: ServerState, *, behind_ingress: bool = False) -> serve.Application:
     """The engine deployment, for resolved settings."""
     deployment = serve.deployment(
         EngineReplica,
@@ -79,12 +92,16 @@ def engines(settings: Settings, *, behind_ingress: bool = False) -> serve.Applic
         **_engine_scale(settings),
         **_common_options(),
     )
-    return deployment.bind(replace(settings, api_key=()), behind_ingress)
+    return deployment.bind(_without_keys(settings), first, behind_ingress)
 
 
 def bias_cache(settings: Settings) -> serve.Application:
     deployment = serve.deployment(BiasCache, ray_actor_options={"num_cpus": 0}, **_common_options())
     return deployment.bind(settings.bias_cache_bytes)
+
+
+def _without_keys(settings: Settings) -> Settings:
+    return replace(settings, api_key=(), admin_key=())
 
 
 def _common_options() -> dict[str, Any]:

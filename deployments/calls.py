@@ -2,11 +2,12 @@
 
 A call to an engine replica carries one `Submission`. It streams back one `Refusal`, or `OutputBatches` until
 every request has finished. Any `None` before those is a heartbeat, sent while the requests are prepared.
+`HELD` is one too, sent while a pause or new weights keep them waiting.
 """
 
 import hashlib
 from collections import UserList
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from msgspec import Struct
 
@@ -15,10 +16,12 @@ from sameseed.core.fingerprint import fingerprint
 from sameseed.core.messages import Failure, Output, PackedBias, Request
 from sameseed.core.settings import Scope, Settings
 from sameseed.core.settings.catalog import CATALOG, names_in
+from sameseed.frontend.admin.state import StoredAdapter, Weights
 from sameseed.protocol import messages as released
 from sameseed.workers.scheduling.sizes import default_slots
 
 HEARTBEATS_PER_STALL_TIMEOUT = 4
+HELD: Final = "held"
 
 
 class Submission(Struct, frozen=True, kw_only=True):
@@ -50,13 +53,24 @@ class OutputBatches(Struct, frozen=True):
 
 
 class Refusal(Struct, frozen=True):
-    """The replica did not admit the requests. Another replica might, unless the reason is a `Failure`."""
+    """The replica did not admit the requests. Another might, but not after a `Failure` or in a pause."""
 
     # "other edition" is another `planning_digest`: the replica has another model, template or watermark.
-    reason: Literal["full", "other edition", "other fingerprint"] | Failure
+    reason: Literal["full", "other edition", "other fingerprint", "paused"] | Failure
 
 
-EngineMessage = OutputBatches | Refusal | None
+class Report(Struct, frozen=True):
+    """An engine replica's answer to an `Order`."""
+
+    dtype: str
+    open_requests: int
+    held_by_update: int  # the requests that waited for its latest weights
+    problem: str | None  # with the adapter or weights that it was to check
+
+
+EngineMessage = OutputBatches | Refusal | Literal["held"] | None
+# From the admin routes. An adapter or weights are to be checked, and "settle" is to adopt the latest state.
+Order = StoredAdapter | Weights | Literal["settle", "settle pause", "settle weights", "clear cache", "report"]
 BiasAnswer = PackedBias | Failure | None  # from `BiasCache`; None is a list with no effect
 
 # In a rolling update, replicas of two releases call each other, and pickle finds a class by its module and
@@ -77,7 +91,11 @@ def slots_of(settings: Settings) -> int:
     return settings.max_slots or min(usual, settings.step_tokens or usual)
 
 
-def planning_digest(settings: Settings) -> bytes:
+def keeps_state(settings: Settings) -> bool:
+    return bool(settings.adapters or settings.admin_routes)
+
+
+def planning_digest(settings: Settings, launch: str = "") -> bytes:
     """A hash of the settings from which callers build requests. It keeps old and new apart in an update."""
     names = sorted(names_in(Scope.PLANNING), key=lambda name: name == "max_model_len")  # last, as in 0.1.0
     for newer in ("request_defaults", "logprobs_mode"):  # 0.1.0 lacks them, and must get the same digest
@@ -89,4 +107,6 @@ def planning_digest(settings: Settings) -> bytes:
         # as an edited template, must not match the engines that passed.
         checkpoint = open_checkpoint(settings.model, settings.revision)
         values.append(fingerprint(settings, checkpoint, device="", kernels="", dtype="", spec=None))
+    if keeps_state(settings):  # another launch has other adapters and weights, even under equal settings
+        values.append(launch)
     return hashlib.sha256(repr(values).encode()).digest()[:16]

@@ -67,14 +67,28 @@ def bind_replica_grpc_to(host: str) -> None:
     replica.add_port_to_grpc_server = add_port  # type: ignore[attr-defined]
 
 
-def kv_put(namespace: str, key: str, value: str) -> None:
+def kv_put(namespace: str, key: str, value: str | bytes) -> None:
     internal_kv._internal_kv_put(key, value, namespace=namespace)
 
 
+def kv_create(namespace: str, key: str, value: bytes) -> bool:
+    """False, and no change, if the key exists."""
+    return not internal_kv._internal_kv_put(key, value, overwrite=False, namespace=namespace)
+
+
+def kv_read(namespace: str, key: str) -> bytes | None:
+    value: bytes | None = internal_kv._internal_kv_get(key, namespace=namespace)
+    return value
+
+
 def kv_get(namespace: str, key: str) -> str | None:
-    value = internal_kv._internal_kv_get(key, namespace=namespace)
+    value = kv_read(namespace, key)
     return None if value is None else value.decode()
 
 
-def kv_delete(namespace: str, key: str) -> None:
-    internal_kv._internal_kv_del(key, namespace=namespace)
+def kv_keys(namespace: str, prefix: str) -> list[str]:
+    return [key.decode() for key in internal_kv._internal_kv_list(prefix, namespace=namespace)]
+
+
+def kv_delete(namespace: str, key: str, *, as_prefix: bool = False) -> None:
+    internal_kv._internal_kv_del(key, del_by_prefix=as_prefix, namespace=namespace)

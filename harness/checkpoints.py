@@ -1,9 +1,11 @@
 """Tiny random models on disk, saved by transformers."""
 
+import shutil
 from copy import deepcopy
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from harness.tokenizers import byte_level_tokenizer
@@ -55,6 +57,13 @@ def tiny_checkpoint(
     randomize(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size, save_original_format=original_format)
     tokenizer.save_pretrained(folder)
+    return Path(folder)
+
+
+def with_other_weights(model, folder):
+    """A copy of a model in which every tensor is a little larger, as after training."""
+    path = Path(shutil.copytree(model, folder), "model.safetensors")
+    save_file({name: tensor * 1.1 for name, tensor in load_file(path).items()}, path)
     return Path(folder)
 
 

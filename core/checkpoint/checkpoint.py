@@ -29,7 +29,7 @@ from sameseed.core.checkpoint.quantization import Scheme, read_schemes
 from sameseed.core.errors import SetupError
 
 # With the weights, these make a folder's revision. Batch outputs store it, so the list must not change.
-_HASHED = (*files.SMALL_FILES, *files.OLDER_TOKENIZER, "chat_template.json")
+HASHED = (*files.SMALL_FILES, *files.OLDER_TOKENIZER, "chat_template.json")
 # transformers' default context lengths, for configs that state none (Gemma 3's do not).
 UNSTATED_CONTEXTS = {"gemma3": 131072, "gemma3_text": 131072, "gpt2": 1024}
 LONGEST_CONTEXT = 2**24  # beyond it, float32 cannot tell one position from the next
@@ -64,7 +64,7 @@ class Checkpoint:
         return bool(self.schemes())
 
     def weight_files(self) -> list[Path]:
-        names = _weight_names(self.folder)
+        names = weight_names(self.folder)
         for name in names:
             if not (self.folder / name).is_file():
                 _refuse_a_choice_of_gguf(self.name, self.folder.glob("*.gguf"))
@@ -128,7 +128,7 @@ class Checkpoint:
             )
         if "AutoModelForCausalLM" in (self.config.get("auto_map") or {}):
             yield f"{self.folder / files.CONFIG}: the code in auto_map is not run; model_type decides."
-        if files.WEIGHTS not in _weight_names(self.folder) and (self.folder / files.WEIGHTS).exists():
+        if files.WEIGHTS not in weight_names(self.folder) and (self.folder / files.WEIGHTS).exists():
             yield f"{self.folder / files.WEIGHTS} is not read, since {files.WEIGHT_INDEX} names other files."
 
     def _converted_tokenizer(self) -> TokenizerFields:
@@ -203,7 +203,7 @@ def _download(model: str, revision: str | None) -> Path:
 def _download_weights(model: str, folder: Path) -> None:
     from sameseed.core.checkpoint.hub import fetch
 
-    if missing := [name for name in _weight_names(folder) if not (folder / name).is_file()]:
+    if missing := [name for name in weight_names(folder) if not (folder / name).is_file()]:
         fetch(model, folder.name, missing, lambda _: False)
 
 
@@ -217,7 +217,7 @@ def _refuse_a_choice_of_gguf(model: str, choices: Iterable[Path | str]) -> None:
         raise SetupError(f"model {model!r} holds GGUF files. Name one, such as {names[0]}")
 
 
-def _weight_names(folder: Path) -> list[str]:
+def weight_names(folder: Path) -> list[str]:
     index = checked(read_json(folder / files.WEIGHT_INDEX), WeightIndex, folder / files.WEIGHT_INDEX)
     return sorted(set(index.weight_map.values())) or [files.WEIGHTS]
 
@@ -225,7 +225,7 @@ def _weight_names(folder: Path) -> list[str]:
 def _hash_folder(folder: Path) -> str:
     digest = hashlib.sha256()
     try:
-        paths = [*files.matching(folder, _HASHED), *(folder / name for name in _weight_names(folder))]
+        paths = [*files.matching(folder, HASHED), *(folder / name for name in weight_names(folder))]
         for path in filter(Path.is_file, paths):
             digest.update(path.name.encode() + file_hash(path))
     except OSError as error:

@@ -17,6 +17,8 @@ from sameseed.core.settings.origins import as_browsers_send
 from sameseed.core.settings.scopes import Scope
 from sameseed.core.settings.settings import Settings
 
+KEYS = ("api_key", "admin_key")  # only an ingress needs them, and a cluster's nodes may hold them
+
 # Kubernetes gives every pod such variables for each Service. They may start with our prefix.
 SERVICE_LINK = re.compile(r"\w+(_SERVICE_(HOST|PORT\w*)=.*|_PORT_\d+_(TCP|UDP)\w*=.*|_PORT=(tcp|udp)://.*)")
 
@@ -154,6 +156,8 @@ def _refuse_ineffective(settings: Settings) -> None:
         refuse_given(settings, ["watermark_alpha"], "unless watermark_algorithm is dual_key_gumbel")
     if settings.watermark_dedup == "none":
         refuse_given(settings, ["watermark_history"], "when watermark_dedup is none")
+    if not settings.admin_routes:
+        refuse_given(settings, ["admin_root"], "without admin_routes")
     if settings.max_replicas is None:
         refuse_given(settings, ["min_replicas"], "without max_replicas")
     if settings.max_replicas is None and settings.max_ingress_replicas is None:

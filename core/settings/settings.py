@@ -144,6 +144,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Other sites whose pages may call the server from a browser, such as `http://localhost:3000`, or `*`."""
     admin_routes: Annotated[bool, SERVER, OVER_HTTP] = False
     """Serve the routes that load adapters, pause, and replace the weights."""
+    admin_key: Annotated[tuple[Text, ...], SERVER, OVER_HTTP | SECRET] = ()
+    """Keys for the admin routes. One is needed unless the server listens on loopback only."""
+    admin_root: Annotated[Text | None, SERVER, OVER_HTTP] = None
+    """The folder under which the admin routes may read adapters and weights. By default they read none."""
     ray_address: Annotated[Text | None, SERVER, Scope.BATCH] = None
     """A Ray cluster to join. By default, a private one is started."""
     metrics_port: Annotated[Port | None, SERVER, Scope.BATCH] = None

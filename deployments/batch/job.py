@@ -4,12 +4,14 @@ import hashlib
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from msgspec.structs import replace
 
 from sameseed.core.checkpoint import Checkpoint
+from sameseed.core.checkpoint.adapter import Adapter
 from sameseed.core.errors import SetupError
+from sameseed.core.served_adapters import with_adapters
 from sameseed.core.settings import Settings
 from sameseed.core.settings.configuration import refuse_given
 from sameseed.deployments.cluster import connected
@@ -26,11 +28,16 @@ from sameseed.frontend.batch.tables.parquet_table import PARQUET_SUFFIXES
 from sameseed.frontend.batch.tally import Tally
 
 Report = Callable[[str], None]
-Run = Callable[[Iterator[Line], Tally, Settings, Checkpoint, Report], None]
+Run = Callable[[Iterator[Line], Tally, Settings, Checkpoint, Mapping[str, Adapter], Report], None]
 
 
 def run_on_cluster(
-    lines: Iterator[Line], tally: Tally, settings: Settings, checkpoint: Checkpoint, report: Report
+    lines: Iterator[Line],
+    tally: Tally,
+    settings: Settings,
+    checkpoint: Checkpoint,
+    adapters: Mapping[str, Adapter],
+    report: Report,
 ) -> None:
     settings = _with_job_cluster(settings)
     if settings.ray_address is None:
@@ -43,7 +50,8 @@ def run_on_cluster(
         # Ray reads the environment that `connected` prepares when it is first imported.
         from sameseed.deployments.batch.replicas import run_on_replicas
 
-        run_on_replicas(lines, tally, application_name(tally.destination), settings, checkpoint, report)
+        name = application_name(tally.destination)
+        run_on_replicas(lines, tally, name, settings, checkpoint, adapters, report)
 
 
 def run_batch(
@@ -64,14 +72,16 @@ def run_batch(
             report(rows.table.remark)
         checkpoint = check_model(settings, weights=False)
         recipe = rows.recipe_sha256 if rows else None
-        origin = Origin(source.sha256, settings.model, checkpoint.identity, recipe)
+        model, (settings, adapters) = settings.model, with_adapters(settings, checkpoint)
+        digests = {"" if name in settings.names else name: each.digest for name, each in adapters.items()}
+        origin = Origin(source.sha256, model, checkpoint.identity, recipe, digests)
         ledger = Ledger(source.total, source.count)
         opening = table.open_results(ledger, origin) if table else open_output(write_to, ledger, origin)
         with opening as output:
             tally, lines = Tally(output, write_to, "row" if rows else "line"), source.lines(ledger.is_missing)
             for line in lines:  # no cluster is started unless some line needs it
                 if line.refusal is None:
-                    run(itertools.chain([line], lines), tally, settings, checkpoint, report)
+                    run(itertools.chain([line], lines), tally, settings, checkpoint, adapters, report)
                     break
                 tally.add(failure(line, line.refusal))
             output.finish()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import signal
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from http import HTTPStatus
@@ -16,13 +16,16 @@ from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 
 from sameseed.core.checkpoint import Checkpoint
+from sameseed.core.checkpoint.adapter import Adapter
 from sameseed.core.errors import RequestError, SetupError
+from sameseed.core.fingerprint import derived
 from sameseed.core.settings import Settings
-from sameseed.deployments import app, ray_private
+from sameseed.deployments import app, launches, ray_private
 from sameseed.deployments.bias_cache.bias_cache import BiasCache
 from sameseed.deployments.client.cluster_backend import ClusterBackend
 from sameseed.deployments.cluster.launch import SERVE_LOGGING, running
 from sameseed.deployments.cluster.replica_process import without_torch
+from sameseed.frontend.admin.state import ServerState
 from sameseed.frontend.batch.feeder import Feeder
 from sameseed.frontend.batch.lines import Line
 from sameseed.frontend.batch.tally import Tally
@@ -48,14 +51,16 @@ def run_on_replicas(
     name: str,
     settings: Settings,
     checkpoint: Checkpoint,
+    adapters: Mapping[str, Adapter],
     report: Callable[[str], None],
 ) -> None:
     # The feeder already limits the lines in flight, so replicas need no queue limit.
     settings = replace(app.resolve(settings, checkpoint), max_queue=app.UNLIMITED_REQUESTS)
-    application = _application(settings)
+    first = launches.begin(adapters)
+    application = _application(settings, first)
     with _serve_started(settings), running(application, name, settings, report=report, route_prefix=None):
         try:
-            asyncio.run(_feed(lines, tally, name, settings, checkpoint))
+            asyncio.run(_feed(lines, tally, name, settings, checkpoint, first))
         except* SetupError as errors:
             raise _first(errors) from None
         finally:
@@ -65,7 +70,7 @@ def run_on_replicas(
             tally.output.save()
 
 
-def _application(settings: Settings) -> serve.Application:
+def _application(settings: Settings, first: ServerState) -> serve.Application:
     root = serve.deployment(
         BiasCacheAtTheRoot,
         name="BiasCache",
@@ -73,7 +78,7 @@ def _application(settings: Settings) -> serve.Application:
         max_ongoing_requests=app.UNLIMITED_REQUESTS,
         graceful_shutdown_wait_loop_s=0.2,
     )
-    return root.bind(settings.bias_cache_bytes, app.engines(settings))
+    return root.bind(settings.bias_cache_bytes, app.engines(settings, first))
 
 
 @contextmanager
@@ -92,13 +97,20 @@ def _serve_started(settings: Settings) -> Iterator[None]:
 
 
 async def _feed(
-    lines: Iterator[Line], tally: Tally, name: str, settings: Settings, checkpoint: Checkpoint
+    lines: Iterator[Line],
+    tally: Tally,
+    name: str,
+    settings: Settings,
+    checkpoint: Checkpoint,
+    first: ServerState,
 ) -> None:
-    async with _handles(name) as handles, asyncio.TaskGroup() as tasks:
+    async with _handles(name) as (engines, bias_cache), asyncio.TaskGroup() as tasks:
         with without_torch():
-            service = Service(ServedModel(settings, checkpoint), ClusterBackend(settings, *handles))
+            backend = ClusterBackend(settings, engines, bias_cache, first.launch)
+            service = Service(ServedModel(settings, checkpoint, first.digests), backend)
         if tally.output.ledger.fingerprints:
-            tally.warn_if_new(await _fingerprint(service))
+            base, model = await _fingerprint(service), service.model
+            tally.warn_if_new(*(derived(base, model.adapter_of(each)) for each in model.all_names))
         feeder = Feeder(partial(_answer, service), tally.add)
         background = [
             tasks.create_task(each) for each in (_follow_replicas(feeder, name, settings), tally.keep())

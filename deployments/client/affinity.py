@@ -77,16 +77,21 @@ class Affinity:
     @cached_property
     def _prompt_names(self) -> tuple[int, int]:
         """The hashes of the longest remembered prompt that this one extends (else its own), and its own."""
-        prompt, salt = self._request.prompt[:-UNSTABLE_TOKENS], hash(self._request.cache_salt)
+        prompt, salt = self._request.prompt[:-UNSTABLE_TOKENS], hash(self._namespace)
         prefixes = list(accumulate(prompt, lambda name, token: hash((name, token)), initial=salt))
         return next(filter(self._sent.replicas, reversed(prefixes)), prefixes[-1]), prefixes[-1]
 
     @cached_property
     def _opening(self) -> bytes:
         """A digest that is the same in every turn of a conversation, and in every process."""
-        request = self._request
-        opening = self._chat_opening or request.prompt[:OPENING_TOKENS]
-        return hashlib.sha256(ascii((request.cache_salt, opening)).encode()).digest()
+        opening = self._chat_opening or self._request.prompt[:OPENING_TOKENS]
+        return hashlib.sha256(ascii((*self._namespace, opening)).encode()).digest()
+
+    @property
+    def _namespace(self) -> tuple[str | None, ...]:
+        """Only requests that agree in this share pages."""
+        salt, adapter = self._request.cache_salt, self._request.adapter
+        return (salt, adapter) if adapter else (salt,)
 
     def _rendezvous_weight(self, replica: str) -> bytes:
         """The heaviest replica wins, so adding or losing one moves only that one's conversations."""

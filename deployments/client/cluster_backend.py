@@ -34,7 +34,11 @@ class ClusterBackend:
     """Construct it in the loop that will use it, with settings that `app.resolve` has completed."""
 
     def __init__(
-        self, settings: Settings, engines: DeploymentHandle[Any], bias_cache: DeploymentHandle[Any]
+        self,
+        settings: Settings,
+        engines: DeploymentHandle[Any],
+        bias_cache: DeploymentHandle[Any],
+        launch: str = "",
     ) -> None:
         self.drain = Drain()
         self._settings = settings
@@ -46,7 +50,7 @@ class ClusterBackend:
         self._biases = BiasClient(bias_cache, settings.bias_cache_bytes, bias_timeout, self._metrics)
         replicas = settings.max_replicas or settings.replicas or 1
         self._capacity = (slots_of(settings) + settings.max_queue) * replicas
-        self.digest = planning_digest(settings)
+        self.digest = planning_digest(settings, launch)
         self._awaiting_admission = 0
 
     async def normalize_bias(self, raw: bytes, vocabulary: Vocabulary) -> PackedBias | None:

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import Failure, Output, Request
 from sameseed.core.settings import Settings
-from sameseed.deployments.calls import OutputBatches, Refusal, Submission
+from sameseed.deployments.calls import HELD, OutputBatches, Refusal, Submission
 from sameseed.deployments.client.affinity import Affinity
 from sameseed.deployments.client.attempts import Attempt, Fleet, ReplicaLost
 from sameseed.deployments.client.drain import Drain
@@ -77,6 +77,7 @@ class ResumingGeneration:
         self._deadline = time.monotonic() + (settings.request_timeout or math.inf)
         self._failed_attempts = 0
         self._attempt: Attempt
+        self._wait: asyncio.Timeout  # for a replica
         self._latest = OutputBatches("", [])
 
     @property
@@ -139,7 +140,7 @@ class ResumingGeneration:
             if isinstance(answer, OutputBatches):
                 return answer
             self._attempt.close()
-            if isinstance(answer.reason, Failure):
+            if isinstance(answer.reason, Failure) or answer.reason == "paused":
                 raise _explain(answer)
             refused[str(self._attempt.replica)] = answer
             if not self._attempt.alternatives:
@@ -150,7 +151,9 @@ class ResumingGeneration:
         self._attempt = Attempt(self._fleet, submission, avoid, self._affinity)
         try:
             answer = await self._attempt.first_message()
-            while answer is None:
+            while not isinstance(answer, OutputBatches | Refusal):
+                if answer == HELD:  # it has a replica, however long the pause is
+                    self._restart_the_wait()
                 answer = await self._attempt.next_message()
         except BaseException:
             self._attempt.close()
@@ -184,15 +187,21 @@ class ResumingGeneration:
     @asynccontextmanager
     async def _waiting_for_a_replica(self) -> AsyncIterator[None]:
         replica_timeout = self._settings.replica_timeout
-        time_left = self._deadline - time.monotonic()
         try:
-            async with asyncio.timeout(min(replica_timeout, time_left)):
+            async with asyncio.timeout(None) as self._wait:
+                self._restart_the_wait()
                 yield
         except TimeoutError:
-            if time_left < replica_timeout:
+            if self._waits_to_the_deadline:
                 raise self._out_of_time() from None
             message = f"No engine replica took the request within replica_timeout, {replica_timeout:g} s."
             raise RequestError(message, status=HTTPStatus.SERVICE_UNAVAILABLE, code="no_replica") from None
+
+    def _restart_the_wait(self) -> None:
+        time_left, replica_timeout = self._deadline - time.monotonic(), self._settings.replica_timeout
+        self._waits_to_the_deadline = time_left < replica_timeout
+        if not self._wait.expired():
+            self._wait.reschedule(asyncio.get_running_loop().time() + min(replica_timeout, time_left))
 
     def _out_of_time(self) -> RequestError:
         message = f"The request took longer than request_timeout, {self._settings.request_timeout:g} s."
@@ -211,6 +220,9 @@ def _explain(refusal: Refusal) -> RequestError:
         case "other edition":
             message = "The service is changing over to another model or other settings. Try again shortly."
             return RequestError(message, status=HTTPStatus.SERVICE_UNAVAILABLE, code="updating")
+        case "paused":
+            message = "The server is paused, and takes no requests until a POST to /resume."
+            return RequestError(message, status=HTTPStatus.SERVICE_UNAVAILABLE, code="paused")
     message = (
         "The replica was lost, and those left have another system_fingerprint, so cannot continue the reply."
     )

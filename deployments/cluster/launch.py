@@ -5,16 +5,18 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ApplicationStatus
 
 from sameseed.core.errors import SetupError
 from sameseed.core.settings import Settings
-from sameseed.deployments import ray_private
+from sameseed.deployments import launches, ray_private
+from sameseed.deployments.calls import keeps_state
 from sameseed.deployments.cluster import progress, takedown
 from sameseed.deployments.preflight import check_port
 
@@ -67,6 +69,7 @@ def running(
             report("The update is unfinished. The replicas that it has not replaced keep serving.")
         elif settings.ray_address:
             takedown.delete(name, 0)
+            _forget_state(name, settings)
         raise
     try:
         yield
@@ -78,6 +81,13 @@ def running(
                 takedown.drain(name, settings.drain_timeout)
             if settings.ray_address:
                 takedown.delete(name, settings.drain_timeout)
+            _forget_state(name, settings)
+
+
+def _forget_state(name: str, settings: Settings) -> None:
+    if keeps_state(settings):
+        with suppress(RayError):
+            launches.forget_all(name)
 
 
 def report_health(name: str, report: Callable[[str], None]) -> None:

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import AsyncIterator
+from http import HTTPStatus
 from typing import Any, NoReturn
 
 from msgspec.structs import replace
@@ -14,20 +15,27 @@ from msgspec.structs import replace
 from sameseed.core.errors import RequestError
 from sameseed.core.messages import Failure, Request
 from sameseed.core.settings import Settings
+from sameseed.deployments import launches
 from sameseed.deployments.calls import (
     HEARTBEATS_PER_STALL_TIMEOUT,
+    HELD,
     EngineMessage,
+    Order,
     OutputBatches,
     Refusal,
+    Report,
     Submission,
     planning_digest,
 )
 from sameseed.deployments.cluster import progress, rollout
 from sameseed.deployments.cluster.replica_process import prepare_process
+from sameseed.deployments.engine import loading
+from sameseed.deployments.engine.changes import Changes
 from sameseed.deployments.engine.engine_thread import EngineThread
 from sameseed.deployments.engine.followers import Followers
 from sameseed.deployments.engine.mailbox import Mailbox
 from sameseed.deployments.metrics import EngineMetrics
+from sameseed.frontend.admin.state import ServerState
 
 logger = logging.getLogger(__name__)
 
@@ -37,13 +45,15 @@ WATCH_SECONDS = 1.0
 
 
 class EngineReplica:
-    async def __init__(self, settings: Settings, behind_ingress: bool = False) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, first: ServerState, behind_ingress: bool) -> None:  # type: ignore[misc]
         prepare_process(settings.log_format)
-        self._settings = settings
-        self._digest = planning_digest(settings)
+        first = launches.join(first, settings)
+        self._settings, self._launch = settings, first.launch
+        self._digest = planning_digest(settings, first.launch)
         progress.write("starting")
         self._followers = Followers(settings)
         self._engine = await self._followers.load_together(progress.write)
+        first = loading.add_first_adapters(self._engine, settings, first)
         _build_tables(self._engine)
         self._metrics = EngineMetrics()
         message_rate = settings.message_rate or MESSAGE_RATES[settings.device]
@@ -52,6 +62,12 @@ class EngineReplica:
         self._serials = itertools.count()
         self._calls: list[Mailbox] = []  # oldest first
         self._watcher = asyncio.create_task(self._watch())
+        self._changes: Changes | None = None
+        if settings.admin_routes:
+            updates = loading.weight_updates(self._engine, settings)
+            self._changes = Changes(settings, first, self._engine, self._thread, updates)
+            await self._changes.start()
+            self._following = asyncio.create_task(_follow(self._changes))
         if behind_ingress:
             await rollout.wait_for_an_ingress(self._digest)
 
@@ -61,17 +77,29 @@ class EngineReplica:
             return
         mailbox = Mailbox(next(self._serials), submission, self._metrics)
         self._calls.append(mailbox)
+        admitting = None
         try:
-            async for message in self._run(submission.requests, mailbox):
+            if self._changes and submission.requests:  # a probe passes even in a pause
+                admitting = asyncio.ensure_future(self._changes.admit(submission, mailbox))
+                while not (await asyncio.wait([admitting], timeout=self._heartbeat))[0]:
+                    yield HELD
+                if not admitting.result():
+                    yield Refusal("paused")
+                    return
+            async for message in self._run(submission, mailbox):
                 yield message
         finally:
             self._calls.remove(mailbox)
             if mailbox.unfinished:
                 self._thread.cancel(mailbox)
+            if admitting and self._changes:
+                admitting.cancel()
+                self._changes.release(mailbox)
+
+    async def obey(self, launch: str, order: Order) -> Report | None:
+        return await self._changes.obey(order) if self._changes and launch == self._launch else None
 
     def _refusal(self, submission: Submission) -> Refusal | None:
-        if submission.fingerprint not in (None, self._engine.fingerprint):
-            return Refusal("other fingerprint")
         if submission.edition not in (None, self._digest):
             return Refusal("other edition")
         if not submission.skip_queue_limit and self._is_full():
@@ -83,7 +111,11 @@ class EngineReplica:
         # Each call gets one slot before any gets a second, so a call's number of sequences does not matter.
         return len(self._calls) >= self._thread.stats.slots + self._settings.max_queue
 
-    async def _run(self, requests: list[Request], mailbox: Mailbox) -> AsyncIterator[EngineMessage]:
+    async def _run(self, submission: Submission, mailbox: Mailbox) -> AsyncIterator[EngineMessage]:
+        if submission.fingerprint not in (None, self._engine.fingerprint):
+            yield Refusal("other fingerprint")
+            return
+        requests = submission.requests
         if _quick_to_prepare(requests):
             sequences = self._prepare(requests, mailbox)
         else:
@@ -92,7 +124,7 @@ class EngineReplica:
                 yield None
             sequences = preparing.result()
         if isinstance(sequences, Failure):
-            yield Refusal(sequences)
+            yield _refusal_for(sequences, submission)
             return
         self._thread.submit(mailbox, sequences)
         timeout, more, is_timed = min(ADMISSION_SECONDS, self._heartbeat), True, False
@@ -123,6 +155,23 @@ class EngineReplica:
                 _quit(trouble)
             self._metrics.report(self._thread.stats)
             await asyncio.sleep(WATCH_SECONDS)
+
+
+async def _follow(changes: Changes) -> None:
+    try:
+        await changes.follow()
+    except Exception:
+        _quit("A change of adapters or weights has failed, or has outlasted replica_timeout.")
+
+
+def _refusal_for(failure: Failure, submission: Submission) -> Refusal:
+    """An engine's 404 is for an adapter. The ingress knew its name, so the client is not at fault."""
+    if failure.status != HTTPStatus.NOT_FOUND:
+        return Refusal(failure)
+    if submission.fingerprint:
+        return Refusal("other fingerprint")
+    message = "The adapter was unloaded or replaced while the request waited."
+    return Refusal(Failure(message, "model", HTTPStatus.SERVICE_UNAVAILABLE.value))
 
 
 def _with_ages(message: OutputBatches, started_at: float | None, mailbox: Mailbox) -> OutputBatches:

@@ -21,6 +21,7 @@ class InputOptions:
     encoding: str | None = None
     limit: int | None = None
     no_quotes: bool = False
+    model_column: str | None = None
 
     def __post_init__(self) -> None:
         if self.prompt_template is not None and (self.template, self.system) != (None, None):
@@ -45,6 +46,5 @@ class InputOptions:
 
     @property
     def concern_rows(self) -> bool:
-        return any(
-            each is not None for each in (self.template, self.system, self.prompt_template, self.id_column)
-        )
+        given = self.template, self.system, self.prompt_template, self.id_column, self.model_column
+        return any(each is not None for each in given)

@@ -35,6 +35,7 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
     model: str
     revision: str
     recipe_sha256: str | None = None  # of the templates and defaults that turn a table's rows into requests
+    adapters: dict[str, str] = {}  # their digests by name. The served model's own has the name "".
 
 
 class OutputFile(ABC):
@@ -79,6 +80,9 @@ class OutputFile(ABC):
             raise SetupError(f"it holds the results of another input. {advice}")
         if earlier.revision != origin.revision:
             raise SetupError(f"it holds results of model {earlier.model!r} at revision {earlier.revision}")
+        if differences := earlier.adapters.items() ^ origin.adapters.items():
+            name = min(differences)[0] or earlier.model
+            raise SetupError(f"the adapter {name!r} has changed, come or gone since its results. {advice}")
 
 
 class LocalFile(OutputFile):

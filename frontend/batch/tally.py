@@ -30,9 +30,9 @@ class Tally:
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=2)
         self._task = self._bar.add_task("", total=self._ledger.count, completed=self._earlier)
 
-    def warn_if_new(self, fingerprint: str) -> None:
-        """Call this before any line runs, with the engines' `system_fingerprint`."""
-        if self._ledger.fingerprints.keys() - {fingerprint}:
+    def warn_if_new(self, fingerprint: str, *of_adapters: str) -> None:
+        """Call this before any line runs, with each `system_fingerprint` that a reply could have."""
+        if self._ledger.fingerprints.keys() - {fingerprint, *of_adapters}:
             self._console.print(
                 f"Warning: this run has system_fingerprint {fingerprint}, but earlier results have "
                 f"{self._fingerprints()}, so one request may get different replies. "

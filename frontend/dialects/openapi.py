@@ -30,13 +30,13 @@ def describe(operations: Iterable[Operation]) -> Json:
     operations = list(operations)
     body_types = list(dict.fromkeys(each for operation in operations for each in operation.body_types))
     schemas = msgspec.json.schema_components(body_types, ref_template=_REFERENCE)[1]
+    paths: dict[str, Json] = {}
+    for operation in operations:
+        paths.setdefault(operation.path, {})[operation.method.lower()] = _operation(operation, schemas)
     return {
         "openapi": "3.1.0",
         "info": {"title": "sameseed", "version": version("sameseed")},
-        "paths": {
-            operation.path: {operation.method.lower(): _operation(operation, schemas)}
-            for operation in operations
-        },
+        "paths": paths,
         "components": {"schemas": schemas},
     }
 

@@ -146,7 +146,7 @@ def server_info(model: ServedModel) -> Json:
         "disable_radix_cache": not settings.prefix_cache,
         "enable_deterministic_inference": True,
         "dp_size": settings.replicas,
-        "tp_size": 1,
+        "tp_size": settings.tensor_parallel_size,
         "internal_states": [],
         "version": version("sameseed"),
     }

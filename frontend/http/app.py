@@ -13,10 +13,12 @@ from starlette.routing import Route
 from sameseed.core.checkpoint import Checkpoint
 from sameseed.core.errors import RequestError
 from sameseed.core.settings import Settings
+from sameseed.frontend.admin.control import Control
 from sameseed.frontend.body.wire import excerpt
 from sameseed.frontend.dialects.openapi import describe
+from sameseed.frontend.http.admin_routes import AdminRoutes
 from sameseed.frontend.http.gate import Gate
-from sameseed.frontend.http.routes import all_routes, constant
+from sameseed.frontend.http.routes import Routes, all_routes, constant
 from sameseed.frontend.page import Page
 from sameseed.frontend.planning.model import ServedModel
 from sameseed.frontend.service.backend import Backend
@@ -24,10 +26,21 @@ from sameseed.frontend.service.service import Service
 
 
 def build_web_app(
-    settings: Settings, checkpoint: Checkpoint, backend: Backend, adapters: Mapping[str, str] = {}
+    settings: Settings,
+    checkpoint: Checkpoint,
+    backend: Backend,
+    adapters: Mapping[str, str] = {},
+    control: Control | None = None,
 ) -> Starlette:
-    """Loads the tokenizer. Raises `SetupError` for a setting that cannot work with this model."""
-    table = all_routes(Service(ServedModel(settings, checkpoint, adapters), backend))
+    """Loads the tokenizer. Raises `SetupError` for a setting that cannot work with this model.
+
+    `adapters` has their digests by name. With a `control`, the admin routes are served too.
+    """
+    service = Service(ServedModel(settings, checkpoint, adapters), backend)
+    table, admin = all_routes(service), AdminRoutes(service, control) if control else None
+    guarded = admin.guarded() if admin else []
+    if admin:
+        table = _replacing(table, guarded + admin.unguarded())
     routes = [
         # A model's name may hold slashes.
         Route(operation.path.replace("{name}", "{name:path}"), endpoint, methods=[operation.method])
@@ -38,9 +51,15 @@ def build_web_app(
     middleware = [
         *_cors(settings.cors_origins),
         Middleware(Page),
-        Middleware(Gate, api_keys=settings.api_key),
+        Middleware(Gate, settings.api_key, settings.admin_key, {operation.path for operation, _ in guarded}),
+        *([Middleware(admin.with_latest_adapters)] if admin else []),
     ]
     return Starlette(routes=routes, middleware=middleware, exception_handlers={HTTPException: _refuse_route})
+
+
+def _replacing(table: Routes, routes: Routes) -> Routes:
+    paths = {operation.path for operation, _ in routes}
+    return [(operation, endpoint) for operation, endpoint in table if operation.path not in paths] + routes
 
 
 def _cors(origins: Sequence[str]) -> list[Middleware]:

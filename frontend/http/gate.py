@@ -1,7 +1,7 @@
 """Middleware for every request: assigns its id, checks the API key, formats its errors and logs it."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from http import HTTPStatus
 
 from starlette.datastructures import Headers
@@ -29,21 +29,22 @@ _ERROR_HEADERS = {
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_keys: Sequence[str]) -> None:
-        self._app = app
-        # Keys are compared as hashes, so that the time taken reveals nothing about them.
-        self._positions = {hashlib.sha256(key.encode()).digest(): at for at, key in enumerate(api_keys, 1)}
+    def __init__(
+        self, app: ASGIApp, api_keys: Sequence[str], admin_keys: Sequence[str], admin_paths: Collection[str]
+    ) -> None:
+        self._app, self._admin_paths = app, admin_paths
+        self._api_keys, self._admin_keys = _Keys(api_keys, "API key"), _Keys(admin_keys, "admin_key")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        path, headers = scope["path"].removeprefix(scope.get("root_path", "")), Headers(scope=scope)
+        path, headers = path_of(scope), Headers(scope=scope)
         scope["sameseed.log_entry"] = entry = LogEntry(f"{scope['method']} {path}", headers)
         response = _ResponseSender(send, entry)
         try:
             if path not in HEALTH_PATHS:
-                entry.api_key = self._check_key(headers)
+                entry.api_key = self._check_key(path, headers)
             await self._app(scope, receive, response.send)
         except Exception as error:
             refusal = as_request_error(error, entry.request_id)
@@ -53,14 +54,36 @@ class Gate:
             if path not in HEALTH_PATHS:
                 entry.write(response.outcome)
 
-    def _check_key(self, headers: Headers) -> int | None:
-        """The position of the request's key, or None on a server without keys."""
+    def _check_key(self, path: str, headers: Headers) -> int | None:
+        """The position of the request's API key, if it needs one."""
+        if path in self._admin_paths:
+            if self._admin_keys.check(headers):
+                return None
+            if "origin" in headers:  # else any site could have a browser post to a server on loopback
+                message = "A web page may call the admin routes only with an admin_key."
+                raise RequestError(message, status=HTTPStatus.FORBIDDEN)
+        return self._api_keys.check(headers)
+
+
+def path_of(scope: Scope) -> str:
+    return str(scope["path"].removeprefix(scope.get("root_path", "")))
+
+
+class _Keys:
+    def __init__(self, keys: Sequence[str], kind: str) -> None:
+        self._kind = kind
+        # Keys are compared as hashes, so that the time taken reveals nothing about them.
+        self._positions = {hashlib.sha256(key.encode()).digest(): at for at, key in enumerate(keys, 1)}
+
+    def check(self, headers: Headers) -> int | None:
+        """The position of the request's key, or None if there are no keys."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         for key in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
             if position := self._positions.get(hashlib.sha256(key.strip().encode("latin-1")).digest()):
                 return position
         if self._positions:
-            message = "This server needs a valid API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+            ways = "'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+            message = f"This server needs a valid {self._kind}, as {ways}."
             raise RequestError(message, status=HTTPStatus.UNAUTHORIZED, code="invalid_api_key")
         return None
 

@@ -59,7 +59,7 @@ class ServedModel:
     def adapter_of(self, name: str | None, aliases: Sequence[str] = ()) -> str | None:
         """The digest of the adapter that the model `name` is, or None for the base."""
         adapters = self.adapters
-        if name in adapters:
+        if name and name in adapters:
             return adapters[name]
         if not name or name in self.names or name in aliases:
             return adapters.get(self.names[0])

@@ -9,7 +9,7 @@ from sameseed.commands.flags import with_settings
 from sameseed.commands.terminal import interrupt_on_signals, say
 from sameseed.core.settings import Scope, Settings
 from sameseed.core.settings.catalog import names_in
-from sameseed.core.settings.configuration import read_environment, refuse_outside
+from sameseed.core.settings.configuration import KEYS, read_environment, refuse_outside
 from sameseed.frontend.batch.options import InputOptions
 
 SOME_FAILED, NONE_RAN, INTERRUPTED = 1, 2, 130
@@ -49,6 +49,10 @@ def batch(
     id_column: Annotated[
         str | None, _for_tables("NAME", "The column that gives each row its custom_id.")
     ] = None,
+    model_column: Annotated[
+        str | None,
+        _for_tables("NAME", "The column that names each row's adapter. An empty cell is the base."),
+    ] = None,
     separator: Annotated[
         str | None,
         _for_tables("CHARACTER", "What divides a CSV's cells. Default: a comma, a semicolon or a tab."),
@@ -79,7 +83,16 @@ def batch(
     from sameseed.frontend.batch.results import Outcome
 
     options = InputOptions(
-        template, system, prompt_template, id_column, separator, header_line, encoding, limit, no_quotes
+        template,
+        system,
+        prompt_template,
+        id_column,
+        separator,
+        header_line,
+        encoding,
+        limit,
+        no_quotes,
+        model_column,
     )
     interrupt_on_signals()
     try:
@@ -96,7 +109,7 @@ def batch(
 
 
 def _for_a_batch(settings: Settings) -> Settings:
-    if "api_key" in read_environment():  # on a node that also serves HTTP, every process inherits it
-        settings = replace(settings, api_key=())
+    inherited = read_environment().keys() & KEYS  # on a node that also serves HTTP, every process has them
+    settings = replace(settings, **dict.fromkeys(inherited, ()))
     refuse_outside(settings, Scope.BATCH, "in a batch job, which serves no HTTP")
     return replace(settings, request_timeout=None)  # or a line could time out while it only waits for a slot

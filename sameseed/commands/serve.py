@@ -23,8 +23,9 @@ def serve(settings: Settings) -> None:
 
 
 def _serve(settings: Settings) -> None:
+    from sameseed.core.served_adapters import with_adapters
     from sameseed.deployments.cluster import connected
-    from sameseed.deployments.preflight import check_model, check_ports
+    from sameseed.deployments.preflight import check_admin, check_model, check_ports
 
     started = time.monotonic()
     if settings.ray_address is None:
@@ -33,17 +34,21 @@ def _serve(settings: Settings) -> None:
     if settings.log_format == "json":
         report = say_in_json
         log_in_json()
+    settings = check_admin(settings)
     check_ports(settings)
     report(f"Fetching {settings.model}")
     checkpoint = check_model(settings, weights=settings.ray_address is None)
+    resolved, adapters = with_adapters(settings, checkpoint)
     report("Joining the Ray cluster" if settings.ray_address else "Starting Ray")
     with connected(settings):
         # Imported late: Ray reads its environment variables on import, and `connected` sets them.
         from sameseed.deployments.app import http_application
         from sameseed.deployments.cluster.launch import report_health, running, serving_http
+        from sameseed.deployments.launches import begin
 
-        application = http_application(settings, checkpoint)
-        with serving_http(settings), running(application, APPLICATION, settings, report=report):
+        application = http_application(resolved, checkpoint, begin(adapters))
+        del adapters  # the cluster has them now
+        with serving_http(settings), running(application, APPLICATION, resolved, report=report):
             report(f"Ready in {time.monotonic() - started:.0f} s")
             if report is say:
                 print(_greeting(settings), flush=True)

@@ -4,6 +4,7 @@ import asyncio
 import pickle
 import zlib
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 
 from ray.serve.request_router import PendingRequest
@@ -86,6 +87,10 @@ class Handle:
     def remote(self, attempt):
         self.calls.append(call := Call(self, attempt))
         return call
+
+    def broadcast(self, method, *arguments):
+        calls = [getattr(replica, method)(*arguments) for replica in self.replicas]
+        return SimpleNamespace(results_async=partial(asyncio.gather, *calls))
 
 
 class Call:

@@ -125,14 +125,19 @@ def test_a_conversation_follows_its_reply_to_the_replica_that_took_over(run):
 
 
 @pytest.mark.parametrize(
-    ("settings", "prompt", "salted"),
-    [({"prefix_cache": False}, SYSTEM, False), ({}, SYSTEM[:15], False), ({}, SYSTEM, True)],
-    ids=["no cache", "under a page", "other salts"],
+    ("settings", "prompt", "differing"),
+    [
+        ({"prefix_cache": False}, SYSTEM, []),
+        ({}, SYSTEM[:15], []),
+        ({}, SYSTEM, ["cache_salt"]),
+        ({}, SYSTEM, ["adapter"]),
+    ],
+    ids=["no cache", "under a page", "other salts", "other adapters"],
 )
-def test_where_no_page_can_be_reused_only_the_load_counts(run, settings, prompt, salted):
+def test_where_no_page_can_be_reused_only_the_load_counts(run, settings, prompt, differing):
     cluster = Cluster(**settings)
     run(cluster.ask(prompt))
-    calls = [cluster.ask(prompt, cache_salt=str(index) if salted else None) for index in range(4)]
+    calls = [cluster.ask(prompt, **dict.fromkeys(differing, str(index))) for index in range(4)]
     assert sorted(run(together(calls))) == [0, 0, 1, 1]
 
 

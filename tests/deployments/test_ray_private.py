@@ -17,9 +17,10 @@ from sameseed.deployments.cluster import cluster
 # Each private function that we call or private argument that we pass, with the parameters that we use.
 SIGNATURES = {
     "ray._common.tls_utils:add_port_to_grpc_server": ["server", "address"],
-    "ray.experimental.internal_kv:_internal_kv_put": ["key", "value", "namespace"],
+    "ray.experimental.internal_kv:_internal_kv_put": ["key", "value", "overwrite", "namespace"],
     "ray.experimental.internal_kv:_internal_kv_get": ["key", "namespace"],
-    "ray.experimental.internal_kv:_internal_kv_del": ["key", "namespace"],
+    "ray.experimental.internal_kv:_internal_kv_del": ["key", "del_by_prefix", "namespace"],
+    "ray.experimental.internal_kv:_internal_kv_list": ["prefix", "namespace"],
     "ray.serve:delete": ["_blocking"],
     "ray.serve.context:_get_global_client": ["raise_if_no_controller_running"],
     "ray.serve.handle:DeploymentHandle.options": ["_by_reference", "response_serialization"],

@@ -41,7 +41,7 @@ def open_input(
                 source, rows = Source(address, partial(requests_in, content), options.limit), None
             else:
                 table = JsonTable(content) if isinstance(content, Records) else content
-                rows = RowRequests(table, templates, options.id_column, settings.request_defaults)
+                rows = RowRequests(table, templates, options, settings.request_defaults)
                 source = Source(address, rows.read, options.limit)
         yield source, rows
 

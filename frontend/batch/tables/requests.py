@@ -47,7 +47,7 @@ class Templates:
 class RowRequests:
     """Raises `SetupError` if the table lacks a column that the job needs."""
 
-    def __init__(self, table: Table, templates: Templates, id_column: str | None, defaults: Json) -> None:
+    def __init__(self, table: Table, templates: Templates, options: InputOptions, defaults: Json) -> None:
         self.table, self._templates = table, templates
         self._placeholders = {
             name: table.require(name, each.flag, "" if name.isidentifier() else ESCAPE_ADVICE)
@@ -56,14 +56,17 @@ class RowRequests:
         }
         self._fields = {} if templates.main else _request_columns(table)
         self._id = self._fields.pop("custom_id", None)
-        if id_column is not None:
-            self._id = table.require(id_column, "--id-column")
+        if options.id_column is not None:
+            self._id = table.require(options.id_column, "--id-column")
+        self._model = None
+        if options.model_column is not None:
+            self._model = table.require(options.model_column, "--model-column")
         self.reply_schema = _json_schema_in(defaults)  # or else the first that `read` finds in a row
         recipe = [{each.flag: each.text for each in templates.all}, sorted(defaults.items())]
         self.recipe_sha256 = hashlib.sha256(json.dumps(recipe, default=str).encode()).hexdigest()
 
     def read(self) -> Requests:
-        columns = {*self._placeholders.values(), *self._fields.values(), self._id}
+        columns = {*self._placeholders.values(), *self._fields.values(), self._id, self._model}
         for number, row in enumerate(self.table.rows([each for each in columns if each is not None]), 1):
             line = Line(
                 number, row.place, self._id_of(row, number), refusal=row.problem, unit=self.table.unit
@@ -97,6 +100,8 @@ class RowRequests:
         if system:
             messages = body.pop("messages", None) or [_message("user", body.pop("prompt"))]
             body["messages"] = [_message("system", system.fill(texts)), *messages]
+        if self._model is not None and not is_empty(name := cells.get(self._model)):
+            body["model"] = as_text(name).strip()
         url = URL_BY_FIELD["messages" if "messages" in body else "prompt"]
         return url, json.dumps(body, ensure_ascii=False, default=as_text).encode(errors="surrogatepass")
 
