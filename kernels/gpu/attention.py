@@ -26,6 +26,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST_SCORE = tl.constexpr(-1e30)  # finite, so that a row which has seen no key computes no inf - inf
 NO_WINDOW = 1 << 30
 STAGES = 5  # page numbers are fetched four key tiles ahead, and their keys and values two
+WIDE_HEAD_BYTES, WIDE_HEAD_STAGES = 2048, 3  # two tiles of these would not fit a small card's shared memory
 PROGRAMS_PER_PROCESSOR = 16  # enough that sequences of unequal length even out
 
 
@@ -44,7 +45,7 @@ def attend(qkv: Tensor, attention: Attention, batch: Batch, cache: KVCache, out:
         batch.positions, batch.token_starts, batch.page_starts, batch.pages, sequences,
         float(attention.scale), float(attention.soft_cap) or None, window,
         kv_heads, heads // kv_heads, size, size_tile, qkv.stride(0), rows, keys,
-        num_stages=STAGES,
+        num_stages=STAGES if size_tile * qkv.element_size() < WIDE_HEAD_BYTES else WIDE_HEAD_STAGES,
     )  # fmt: skip
     heads_tile = min(power_of_two(attention.unsharded[0] if attention.unsharded else heads), 8)
     fold_parts[tokens, tiles_in(heads, heads_tile)](
