@@ -107,7 +107,7 @@ def expand(
         shrunk = tl.full((ADAPTER_BLOCK, RANKS), 0, tl.float32)
         for part in range(slices):
             shrunk += tl.load(hidden_tile(hidden, rank_tile, part, rank_tiles, slices))
-        index = (rank_tile * RANKS + tl.arange(0, RANKS))[:, None]
+        index = tl.arange(0, RANKS)[:, None] + rank_tile * RANKS
         weights = tl.load(
             b + adapter * b_stride + index * outputs + output, (index < rank) & (output < outputs), 0
         )

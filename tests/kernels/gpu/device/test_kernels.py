@@ -22,6 +22,7 @@ DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.
 # toy report tries the other types.
 SLOW_TRIALS = {
     QuantizedTrial: "bfloat16",
+    AttentionTrial: "bfloat16",  # WindowTrial has the same kernels, in every type
     SinkTrial: "float32",
     DeltaRuleTrial: "float16",
     ExpertsTrial: "float32",
