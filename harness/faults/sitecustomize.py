@@ -56,10 +56,14 @@ class FaultyEngine:
         self._engine = engine
         self._faults = {}
         other = Path(os.environ["ENGINE_FAULTS"], "other-fingerprint").exists()
-        self.fingerprint = engine.fingerprint + ("-other" if other else "")
+        self._suffix = "-other" if other else ""
 
     def __getattr__(self, name):
         return getattr(self._engine, name)
+
+    @property
+    def fingerprint(self):
+        return self._engine.fingerprint + self._suffix
 
     @property
     def idle(self):

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import httpx2
 import pandas as pd
@@ -77,7 +78,8 @@ def on_a_replica_other_than(earlier, server, faults, **fields):
 
 class TestTwoReplicasBehindTwoIngresses:
     @pytest.fixture(scope="class")
-    def server(self, tiny_model, root, faults):
+    @classmethod
+    def server(cls, tiny_model, root, faults):
         settings = {"replicas": 2, "ingress_replicas": 2, "threads": 1, "logprobs_mode": "processed_logprobs"}
         admin = {"admin_routes": True, "admin_root": root}
         with serve(tiny_model, environment=faults.environment, **settings, **admin) as server:
@@ -136,9 +138,7 @@ class TestTwoReplicasBehindTwoIngresses:
         request = REPLY | {"model": f"{NAME}-v5"}
         assert answer(Call(server, **request)) == on_a_replica_other_than(engines, server, faults, **request)
 
-    def test_an_update_outlasts_a_frozen_replica_its_folder_and_every_ingress(
-        self, server, faults, root, expected
-    ):
+    def test_an_update_outlasts_a_frozen_replica_its_folder_and_every_process(self, server, root, expected):
         request = REPLY | {"model": "tuned", "logprobs_mode": "raw_logprobs"}
         assert post(server, LOAD, lora_name="tuned", lora_path="adapter").status_code == 200
         engines, ingresses = server.replicas("EngineReplica"), server.replicas("Ingress")
@@ -153,17 +153,23 @@ class TestTwoReplicasBehindTwoIngresses:
         assert (before[1], after[1]) == (expected["base", "tuned"][1], expected["weights", "tuned"][1])
         assert before[0] != after[0]
 
-        for folder in ("weights", "adapter"):
-            shutil.rmtree(root / folder)
-        for ingress in ingresses:
-            ingress.kill()
-        wait_for(lambda: Call(server, **request).wait().status == 200, START_SECONDS, pause=1)
-        assert on_a_replica_other_than(engines, server, faults, **request) == after
+        shutil.rmtree(root / "weights")
+        (root / "adapter").rename(root / "moved")
+        for process in [*ingresses, *survivors(server.replicas("EngineReplica"))]:
+            process.kill()
+        load = partial(post, server, LOAD, lora_name="again", lora_path="moved")
+        assert (
+            wait_for(lambda: (status := load().status_code) < 500 and status, START_SECONDS, pause=1) == 200
+        )
+        assert [answer(Call(server, **request | {"model": name})) for name in ("tuned", "again")] == [
+            after
+        ] * 2
 
 
 class TestShards:
     @pytest.fixture(scope="class")
-    def server(self, tiny_model, root):
+    @classmethod
+    def server(cls, tiny_model, root):
         settings = {"tensor_parallel_size": 2, "threads": 2, "admin_routes": True, "admin_root": root}
         with serve(tiny_model, environment={"SAMESEED_ADMIN_KEY": KEY}, **settings) as server:
             yield server
