@@ -13,7 +13,7 @@ from sameseed.core.checkpoint import open_checkpoint
 from sameseed.core.errors import RequestError
 from sameseed.core.settings.configuration import make_settings
 from sameseed.core.tokens.vocabulary import Vocabulary
-from sameseed.deployments.engine import engine_replica
+from sameseed.deployments.engine import engine_replica, loading
 from sameseed.frontend.chat import time_limit
 from sameseed.frontend.grammar import grammar, trial
 from sameseed.frontend.planning.model import ServedModel
@@ -80,8 +80,8 @@ def test_a_batch_and_llm_refuse_an_endless_grammar(service, llm, endless):
 def test_a_replica_builds_at_its_start_what_would_pause_the_streams_at_its_first_grammar(
     settings, monkeypatch
 ):
-    monkeypatch.setattr(engine_replica.progress, "write", print)  # it needs a cluster
-    engine = engine_replica._load(make_settings(model=settings["model"], kv_cache_tokens=CONTEXT))
+    engine = loading.load(make_settings(model=settings["model"], kv_cache_tokens=CONTEXT))
+    engine_replica._build_tables(engine)
     monkeypatch.setattr(matching, "LLTokenizer", None)
     asked = request([5], grammar=grammar.from_regex("yes", "regex"))
     assert engine.vocabulary.decode(engine.complete([asked])[0].tokens) == "yes"
