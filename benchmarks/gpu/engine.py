@@ -16,6 +16,7 @@ from benchmarks.gpu.timing import bandwidth
 from harness.synthetic import WATERMARK, Controls, FourBitWeights, vocabulary_of
 from sameseed.core.messages import Request
 from sameseed.kernels.interface import KernelCalls, Kernels
+from sameseed.kernels.operands import pages_for
 from sameseed.workers.check.promise import EVERY_SETTING
 from sameseed.workers.check.suites import check_briefly
 from sameseed.workers.engine import Engine
@@ -120,8 +121,8 @@ def _step_row(
     decoder: Decoder, scale: Scale, sequences: int, step: float, bytes_a_second: float, target: float
 ) -> list[str]:
     # A step reads each weight but the embedding table, and each key and value.
-    weights = decoder.weight_bytes - (decoder.embedding is not decoder.head) * decoder.embedding.nbytes
-    floor = (weights + sequences * scale.context * decoder.cache_bytes_per_token) / bytes_a_second
+    weights = sum(matrix.nbytes for matrix in (*decoder.layer_matrices, decoder.head.matrix))
+    floor = (weights + sequences * pages_for(scale.context) * decoder.cache_bytes[0]) / bytes_a_second
     return [
         f"A step of {sequences} x {scale.context} tokens",
         f"{step * 1e3:.2f} ms, {sequences / step:,.0f} tokens/s",
