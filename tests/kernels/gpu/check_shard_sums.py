@@ -1,18 +1,16 @@
 """In Triton a tensor's layout orders its sums. So a shard must reduce in the layouts of one device."""
 
 import re
-from dataclasses import replace
 
 import pytest
 
 from harness.model_kinds import KINDS
 from sameseed.kernels import gpu
 from sameseed.kernels.gpu.launch import Card
-from sameseed.workers.model.loader import load_decoder
 from sameseed.workers.model.shard import Shard
 from sameseed.workers.running.runner import Runner
 from sameseed.workers.scheduling.sizes import Sizes
-from tests.kernels.gpu.support import ShapesOnly, absent_card
+from tests.kernels.gpu.support import absent_card, without_weights
 
 SIZES = Sizes(context=16, slots=2, pages=2, step_tokens=2)
 
@@ -25,7 +23,7 @@ def reductions(spec, count):
     )  # other tests show that no tile changes their bits
     shard = Shard(0, count, lambda own: own.expand(count, *own.shape))
     with absent_card(90) as compiled:
-        decoder = load_decoder(replace(spec, tied=True), ShapesOnly(), kernels, SIZES.context, shard=shard)
+        decoder = without_weights(kernels, spec, shard=shard)
         Runner(decoder, SIZES, spec.logits, None)._read(tokens=2, sequences=2)
     found = set()
     for kernel in compiled.values():

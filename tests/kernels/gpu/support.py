@@ -34,10 +34,10 @@ class FourBitShapes(ShapesOnly):
         return Quantized(torch.empty(shape, dtype=torch.uint8, device="meta"), coding)
 
 
-def without_weights(kernels, spec, weights=None):
+def without_weights(kernels, spec, weights=None, **options):
     """A layer's scale is read by the host, and so cannot do without a value."""
     spec = replace(spec, tied=True, layer_scales=False)
-    return load_decoder(spec, weights or ShapesOnly(), kernels, context=16)
+    return load_decoder(spec, weights or ShapesOnly(), kernels, context=16, **options)
 
 
 def qwen_without_weights(kernels, layers, weights=None, **changes):
