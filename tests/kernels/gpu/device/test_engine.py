@@ -2,11 +2,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from harness.checkpoints import tiny_checkpoint
 from harness.model_kinds import KINDS
 from harness.synthetic import QWEN3_8B, QWEN3_TOKENS, TOY, WATERMARK, random_decoder, vocabulary_of
 from sameseed import LLM
+from sameseed.core.checkpoint.adapter import ADAPTER_WEIGHTS
 from sameseed.kernels.cpu import NumbaKernels
 from sameseed.workers.check.promise import Promise, mixed_requests
 from sameseed.workers.engine import Engine
@@ -46,6 +48,7 @@ def twins(kernels, tmp_path_factory):
         "watermark_alpha": 0.5,
         "watermark_context_width": 2,
         "kv_cache_tokens": 512,
+        "max_adapters": 2,
     }
     return LLM(folder, kernels="triton", speculate=2, **common), LLM(folder, kernels="numba", **common)
 
@@ -64,6 +67,25 @@ def test_a_float32_model_gives_the_tokens_of_the_cpu_kernels(twins, name):
             assert (logprob.value, logprob.rank) == (pytest.approx(other.value, abs=1e-4), other.rank)
             assert dict(logprob.top) == pytest.approx(dict(other.top), abs=1e-4)
     assert twins[0].system_fingerprint != twins[1].system_fingerprint
+
+
+def test_an_adapter_beside_the_base_gives_the_logprobs_of_the_cpu_kernels(twins, tmp_path):
+    """The file is written here, since a GPU machine need not have peft."""
+    module, generator = "base_model.model.model.layers.0.self_attn.o_proj", torch.Generator().manual_seed(0)
+    halves = {"A": torch.randn(3, 96, generator=generator), "B": torch.randn(48, 3, generator=generator) / 10}
+    save_file(
+        {f"{module}.lora_{name}.weight": half for name, half in halves.items()}, tmp_path / ADAPTER_WEIGHTS
+    )
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 3}')
+    scores = []
+    for llm in twins:
+        llm.load_adapter("tuned", tmp_path)
+        replies = llm.generate(
+            [PROMPTS[1]] * 2, each=[{"model": "tuned"}, {}], max_tokens=1, prompt_logprobs=0
+        )
+        scores.append([reply.prompt_logprobs[0].value for reply in replies])
+    assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+    assert abs(scores[0][0] - scores[0][1]) > 0.01
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
