@@ -27,6 +27,7 @@ class Link:
     def __init__(self, folder: Path, rank: int, count: int, device: str) -> None:
         """Waits for all shards. They meet in `folder`, which must be empty and closed to other users."""
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"  # or it polls the store, whose folder goes after this
         if device == "cpu":
             torch.set_num_threads(
                 1
@@ -36,7 +37,7 @@ class Link:
         backend, store = "nccl" if device == "cuda" else "gloo", (folder / "store").as_uri()
         distributed.init_process_group(backend, init_method=store, rank=rank, world_size=count)
         self.shard = Shard(rank, count, _gather)
-        self.shard.least(0, torch.device(device))  # the leader is listening once this returns
+        self.shard.wait_for_all(torch.device(device))  # the leader is listening once this returns
         self._peers: list[Connection] = (
             [listener.accept() for _ in range(1, count)] if listener else [Client(address)]
         )

@@ -1,5 +1,6 @@
 """Runs one function on every shard, in processes of this machine and without Ray."""
 
+import gc
 import pickle
 import tempfile
 from collections.abc import Callable
@@ -49,4 +50,5 @@ def _run(rank: int, count: int, device: str, folder: Path, work: Callable[[Shard
         (folder / f"refusal{rank}").write_text(str(error))
         raise
     (folder / f"result{rank}").write_bytes(pickle.dumps(result))
+    gc.collect()  # NCCL would wait for ever for the graphs that hold its calls
     distributed.destroy_process_group()

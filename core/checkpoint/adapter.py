@@ -49,12 +49,15 @@ class Adapter(Struct, frozen=True):
     updates: dict[str, Update]  # by module, as the file names it
 
 
+_Alpha = Annotated[float, Meta(ge=-1e9, le=1e9)]
+
+
 class _Config(Struct):
-    lora_alpha: Annotated[float, Meta(ge=-1e9, le=1e9)] = 8
+    lora_alpha: _Alpha = 8
     r: Annotated[int, Meta(ge=1)] = 8
     use_rslora: bool = False
     rank_pattern: dict[str, int] | None = None
-    alpha_pattern: dict[str, float] | None = None
+    alpha_pattern: dict[str, _Alpha] | None = None
 
 
 def open_adapter(location: str, max_rank: int) -> Adapter:

@@ -4,6 +4,7 @@ Weights are swapped only while no call is admitted. So every reply is written by
 """
 
 import asyncio
+import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,8 @@ from sameseed.frontend.admin.state import ServerState, StoredAdapter, Weights
 if TYPE_CHECKING:
     from sameseed.workers.engine import Engine
     from sameseed.workers.weight_updates import WeightUpdates
+
+logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
 
@@ -112,6 +115,11 @@ class Changes:
                     await self._add(candidate)
         except SetupError as error:
             return str(error)
+        except (
+            Exception
+        ) as error:  # unreported, it would pass for this replica's death, and the change be made
+            logger.exception("A change could not be checked.")
+            return f"an engine could not load it: {type(error).__name__}"
         return None
 
     async def _poll(self) -> None:

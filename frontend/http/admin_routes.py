@@ -99,6 +99,7 @@ class AdminRoutes:
             (Operation("GET", "/version", "sameseed's version"), constant({"version": version("sameseed")})),
             (Operation("GET", "/model_info", "SGLang's description of the model"), self._model_info),
             (Operation("GET", "/get_model_info", "Its older name"), self._model_info),
+            (Operation("GET", "/get_server_info", "SGLang's description of the server"), self._sglang_info),
         ]
 
     def with_latest_adapters(self, app: ASGIApp) -> ASGIApp:
@@ -186,6 +187,9 @@ class AdminRoutes:
         flat = sglang.server_info(model) | await self._weights_info()
         return json_response(flat | {"paused": state.pause, "vllm_config": config})
 
+    async def _sglang_info(self, request: Request) -> Response:
+        return json_response(sglang.server_info(self._model) | await self._weights_info())
+
     async def _model_info(self, request: Request) -> Response:
         return json_response(sglang.model_info(self._model) | await self._weights_info())
 
@@ -195,7 +199,11 @@ class AdminRoutes:
         return {"model_path": path, "weight_version": state.weight_version}
 
     async def _read(self, body_type: type[Body], body: bytes) -> Body:
-        return (await self._service.read(lambda fields, _: fields.take(body_type), body))[0]
+        """Unknown fields are refused under any settings: nobody reads a warning before the change is made."""
+        read, unknown = await self._service.read(lambda fields, _: fields.take(body_type), body)
+        if unknown:
+            raise RequestError(f"Unknown field {wire.excerpt(unknown[0])}.")
+        return read
 
     def _adapter_name(self, name: str) -> str:
         if name in self._model.names:

@@ -56,10 +56,13 @@ class Gate:
 
     def _check_key(self, path: str, headers: Headers) -> int | None:
         """The position of the request's API key, if it needs one."""
-        if path in self._admin_paths:
+        if (
+            path.rstrip("\n") in self._admin_paths
+        ):  # some versions of Starlette route it without a last newline
             if self._admin_keys.check(headers):
                 return None
-            if "origin" in headers:  # else any site could have a browser post to a server on loopback
+            # Else any site could have a browser call a server on loopback. An image's GET has no origin.
+            if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
                 message = "A web page may call the admin routes only with an admin_key."
                 raise RequestError(message, status=HTTPStatus.FORBIDDEN)
         return self._api_keys.check(headers)

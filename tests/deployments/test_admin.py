@@ -188,8 +188,9 @@ async def test_new_weights_wait_for_running_replies_and_reach_later_replicas(sta
     assert ({each.engine.fingerprint for each in cluster.replicas}, queued.done()) == ({fresh[0]}, False)
     await post(client, "/resume")
     assert await queued == fresh != old
-    info = (await client.get("/model_info")).json()
-    assert (info["model_path"], info["weight_version"]) == ("weights", "7")
+    for path in ("/model_info", "/get_server_info"):
+        info = (await client.get(path)).json()
+        assert (info["model_path"], info["weight_version"]) == ("weights", "7")
 
     shutil.rmtree(root / "weights")
     assert (await cluster.add_replica()).engine.fingerprint == fresh[0]
@@ -333,6 +334,22 @@ async def test_a_bad_folder_is_a_400_that_changes_nothing(start, root, originals
 
 
 @scenario
+async def test_one_engines_unexpected_error_or_a_misspelt_field_stops_a_change(start):
+    def out_of_memory(folder):
+        raise MemoryError
+
+    cluster, client = await start(2, unknown_fields="warn")
+    before = await reply(client)
+    assert (
+        "abort_all_request"
+        in (await post(client, UPDATE, 400, model_path="weights", abort_all_request=True)).text
+    )
+    cluster.replicas[0].real._changes._updates.prepare = out_of_memory
+    assert "MemoryError" in (await post(client, UPDATE, 400, model_path="weights")).text
+    assert [each.engine.fingerprint for each in cluster.replicas] == [before[0]] * 2
+
+
+@scenario
 async def test_the_routes_need_the_admin_key_and_show_no_secret(start, key_file):
     secrets = {"api_key": "for-clients", "admin_key": "for-admins", "watermark_key_file": key_file}
     cluster, client = await start(**secrets, admin_root=None, logprobs_mode="processed_logprobs")
@@ -351,6 +368,7 @@ async def test_the_routes_need_the_admin_key_and_show_no_secret(start, key_file)
     for path in guarded:
         for method in paths[path]:
             assert (await client.request(method, path, headers=as_client)).status_code == 401
+    assert (await client.post("/pause%0A", headers=as_client)).status_code == 401
     assert (await client.get("/v1/models", headers=as_admin)).status_code == 401
     info = await client.get("/server_info?config_format=json", headers=as_admin | {"origin": "http://ours"})
     assert not [secret for secret in secrets.values() if secret in info.text]
@@ -365,8 +383,18 @@ async def test_the_routes_need_the_admin_key_and_show_no_secret(start, key_file)
 
     cluster.settings = replace(cluster.settings, admin_key=())
     keyless = cluster.add_ingress()
-    asked = [{}, as_client | {"origin": "http://theirs"}, as_client]
-    assert [(await keyless.post("/resume", headers=each)).status_code for each in asked] == [401, 403, 200]
+    asked = [
+        {},
+        as_client | {"origin": "http://theirs"},
+        as_client | {"sec-fetch-site": "cross-site"},
+        as_client,
+    ]
+    assert [(await keyless.post("/resume", headers=each)).status_code for each in asked] == [
+        401,
+        403,
+        403,
+        200,
+    ]
 
 
 @scenario

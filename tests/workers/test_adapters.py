@@ -184,6 +184,7 @@ def test_the_digest_follows_what_is_computed(folder):
         ({"r": 65}, "rank is 65, above the max_adapter_rank of 64"),
         ({"r": 5}, "does not have the rank 5"),
         ({"lora_alpha": "high"}, r"\$\.lora_alpha"),
+        ({"alpha_pattern": {"q_proj": 1e300}}, r"\$\.alpha_pattern"),
         ({"alpha_pattern": {"(": 1}}, "is no pattern"),
     ],
 )

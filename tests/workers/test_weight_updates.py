@@ -64,6 +64,7 @@ def test_from_a_trainers_parameters_at_once_or_one_by_one(tmp_path, family):
         update_piece([pair])
         fingerprints.add(piecewise.fingerprint)
     assert reply(whole) == reply(piecewise) == expected
+    assert len({id(layer.mixer.attention.rotation) for layer in piecewise.decoder.layers}) == 1
     assert (whole.fingerprint, len(fingerprints)) == (piecewise.fingerprint, 1 + len(parameters))
 
 

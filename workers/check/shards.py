@@ -11,6 +11,7 @@ from sameseed.workers.check.finding import Finding
 from sameseed.workers.check.kernels import same_bits
 from sameseed.workers.model.decoder import Decoder
 from sameseed.workers.model.loader import load_decoder
+from sameseed.workers.model.quantizing import QuantizingWeights
 from sameseed.workers.model.shard import Shard
 from sameseed.workers.model.spec import LayerSpec, ModelSpec
 from sameseed.workers.model.weights import RandomWeights
@@ -25,8 +26,11 @@ def same_as_one_device(decoder: Decoder, tokens: int) -> Finding:
     spec = _narrowed(decoder.spec, tokens)
 
     def result(shard: Shard) -> Tensor:
-        weights = RandomWeights(decoder.dtype)
-        return _last_update(load_decoder(spec, weights, decoder.kernels, tokens, shard=shard), tokens)
+        dense = RandomWeights(decoder.dtype)
+        weights = (
+            QuantizingWeights(dense, 4) if any(each.coding for each in decoder.layer_matrices) else dense
+        )
+        return _logits(load_decoder(spec, weights, decoder.kernels, tokens, shard=shard), tokens)
 
     whole, split = result(Shard()), result(decoder.shard)
     holds = same_bits(whole, split) and bool(whole.isfinite().all())
@@ -50,7 +54,7 @@ def _narrowed(spec: ModelSpec, tokens: int) -> ModelSpec:
     )
 
 
-def _last_update(decoder: Decoder, tokens: int) -> Tensor:
+def _logits(decoder: Decoder, tokens: int) -> Tensor:
     sizes, kinds = (
         Sizes(context=tokens, slots=1, pages=pages_for(tokens), step_tokens=tokens),
         decoder.cache_bytes,
@@ -60,4 +64,7 @@ def _last_update(decoder: Decoder, tokens: int) -> Tensor:
     runner = Runner(decoder, sizes, decoder.spec.logits, None)
     ids = torch.arange(tokens).mul(37).remainder(decoder.spec.logits).tolist()
     runner.forward(ForwardPlan([Chunk(ids, 0, places)], [], needs_logits=True))
-    return runner.activations.update.cpu()
+    device = decoder.kernels.device
+    logits = torch.empty(tokens, decoder.spec.logits, device=device)
+    decoder.predict(torch.arange(tokens, dtype=torch.int32, device=device), runner.activations, logits)
+    return logits.cpu()

@@ -1,5 +1,8 @@
 """What blocks load their weights with: named tensors in, the kernels' operands out."""
 
+from collections.abc import Callable
+from weakref import WeakValueDictionary
+
 import torch
 from torch import Tensor
 
@@ -11,6 +14,8 @@ from sameseed.workers.model.shard import Shard
 from sameseed.workers.model.spec import ModelSpec, Rope
 from sameseed.workers.model.table import Table
 from sameseed.workers.model.weights import Weights
+
+_tables: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 
 
 class Reader:
@@ -28,10 +33,10 @@ class Reader:
         self.spec, self.weights, self.kernels, self.dtype, self.shard = spec, weights, kernels, dtype, shard
         ropes, device = {layer.rope for layer in spec.layers if layer.rope}, kernels.device
         self.rotations: dict[Rope | None, Tensor] = {
-            rope: _rotation(rope, context).to(device) for rope in ropes
+            rope: _shared(_rotation, rope, context, device) for rope in ropes
         }
         self.query_scales: dict[Rope | None, Tensor] = {
-            rope: _query_scales(rope, context).to(device) for rope in ropes if rope.query_growth
+            rope: _shared(_query_scales, rope, context, device) for rope in ropes if rope.query_growth
         }
 
     def holds(self, name: str) -> bool:
@@ -80,6 +85,13 @@ class Reader:
         entries = weight.shape[0]
         own = self.converted(rows_of(weight, self.shard.part(entries)))
         return Table(self.kernels.pack(own), entries, self.shard)
+
+
+def _shared(make: Callable[[Rope, int], Tensor], rope: Rope, context: int, device: torch.device) -> Tensor:
+    """A layer that is loaded again gets the table that the others hold, and not one more copy."""
+    if (table := _tables.get(key := (make, rope, context, device))) is None:
+        table = _tables[key] = make(rope, context).to(device)
+    return table
 
 
 def _rotation(rope: Rope, context: int) -> Tensor:

@@ -36,8 +36,13 @@ class Reload:
         """Load each part and drop it, so that any fault is found while the decoder is whole."""
         stored = open_weights(self.checkpoint, self.replacements)
         reader, parts = self._reader(_Finite(stored), decoder), self._parts(decoder)
-        for index in parts:
-            load_ends(reader) if index is None else load_layer(reader, index)
+        try:
+            for index in parts:
+                load_ends(reader) if index is None else load_layer(reader, index)
+        except torch.OutOfMemoryError:
+            raise SetupError(
+                "the GPU has no room to load a part of the weights: lower kv_cache_tokens"
+            ) from None
         if self.changed is None:
             stored.check_all_taken()
         elif unknown := sorted(filter(stored.holds, self.changed)):
@@ -58,7 +63,10 @@ class Reload:
 
     def _parts(self, decoder: Decoder) -> list[int | None]:
         """The layers to load, with None for all that lies outside them."""
-        everything = [None, *range(len(decoder.layers))]
+        everything = [
+            *range(len(decoder.layers)),
+            None,
+        ]  # the old ends are freed only on return, so come last
         if self.changed is None or self.dtype != decoder.dtype:
             return everything
         touched = {int(match[1]) if (match := _IN_A_LAYER.match(name)) else None for name in self.changed}

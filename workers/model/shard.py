@@ -75,6 +75,9 @@ class Shard:
         """The least of all shards' values."""
         return float(self.gather(torch.tensor([value], dtype=torch.float64, device=device)).min())
 
+    def wait_for_all(self, device: torch.device) -> None:
+        self.least(0, device)
+
     def _join(self, own: Tensor, whole: Tensor) -> None:
         width, share = whole.shape[1], own.shape[1]
         overlaps = (max(0, (rank + 1) * share - width) for rank in range(self.count))

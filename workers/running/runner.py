@@ -41,6 +41,7 @@ class Runner:
             tuple[int, bool], KernelCalls
         ] = {}  # by tokens, and whether any has an adapter
         self._sampler_graphs: dict[int, KernelCalls] = {}  # by rows
+        self._expects_adapters = False
 
     def forward(self, plan: ForwardPlan) -> None:
         """Start the pass through the layers. It may be queued behind the last step's sampler."""
@@ -87,6 +88,7 @@ class Runner:
 
     def warm_up(self, adapters: bool = False) -> None:
         """Before the first request, compile every kernel, and on a GPU capture every graph."""
+        self._expects_adapters = adapters
         # Largest first, so that the smaller graphs fit in its scratch memory.
         for size in [1] if self.logits.is_cpu else reversed(self._sizes.graphs):
             for adapted in (False, True) if adapters else (False,):
@@ -96,11 +98,14 @@ class Runner:
         self._samples.wait()
 
     def reload(self, reload: Reload) -> None:
-        """The adapters' rows are emptied, and graphs are captured again as steps need them."""
+        """The adapters' rows are emptied. It returns once every shard has the new weights."""
         self._forward_graphs.clear()
         self._sampler_graphs.clear()
         vars(self).pop("_adapter_tables", None)
         self.decoder = reload.perform(self.decoder)
+        if self.logits.is_cuda:
+            self.warm_up(self._expects_adapters)
+        self.decoder.shard.wait_for_all(self._kernels.device)
 
     def claim_memory(self, whole: bool = False) -> None:
         """Write to the first pages and states, or early requests would wait for the system to map them."""

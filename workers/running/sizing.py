@@ -41,6 +41,8 @@ def choose_sizes(settings: Settings, decoder: Decoder, context: int) -> Sizes:
     free = decoder.shard.least(own_free, decoder.kernels.device)  # all shards must have the same sizes
     if expects_adapters(settings):
         free -= _adapters_bytes(decoder, sizes, free)
+    if settings.admin_routes and device == "cuda":
+        free -= _reload_bytes(decoder)
     if state_bytes := decoder.cache_bytes.get(None, 0):
         sizes = _with_states(sizes, state_bytes, free, settings.max_slots is not None)
     if settings.max_replicas and sizes.slots < slots:  # it would wait for a load that never comes
@@ -71,9 +73,14 @@ def _adapters_bytes(decoder: Decoder, sizes: Sizes, free: float) -> int:
             f"max_adapters {sizes.adapters} and max_adapter_rank {sizes.adapter_rank} take"
             f" {tables / _GIB:.1f} GiB, and the weights leave {max(free, 0) / _GIB:.1f} GiB"
         )
-    return tables + 64 * ADAPTER_BLOCK * blocks_for(sizes.step_tokens, sizes.adapters) * (
-        sizes.adapter_rank + 16
-    )
+    rows = ADAPTER_BLOCK * blocks_for(sizes.step_tokens, sizes.adapters)
+    return tables + 2 * rows * 8 * 4 * (sizes.adapter_rank + 16)  # eight slices in float32, in two pools
+
+
+def _reload_bytes(decoder: Decoder) -> int:
+    """New weights are loaded beside the old: one layer at a time, and then all that lies outside them."""
+    in_layers = sum(matrix.nbytes for matrix in decoder.layer_matrices)
+    return max(decoder.weight_bytes - in_layers, 2 * in_layers // len(decoder.layers))  # packing copies
 
 
 def _slots_and_step_tokens(settings: Settings, device: str) -> tuple[int, int]:
