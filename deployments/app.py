@@ -19,7 +19,7 @@ from sameseed.deployments.engine.followers import shard_resources
 from sameseed.deployments.ingress import Ingress
 from sameseed.deployments.preflight import check_model, check_serve_args
 from sameseed.frontend.admin.state import ServerState
-from sameseed.workers.scheduling.sizes import DEFAULT_ADAPTERS
+from sameseed.workers.scheduling.defaults import DEFAULT_ADAPTERS
 
 # An engine refuses overload itself, with a 429. At Serve's own limit, requests would queue without bound.
 UNLIMITED_REQUESTS = 100_000

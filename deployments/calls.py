@@ -18,7 +18,7 @@ from sameseed.core.settings import Scope, Settings
 from sameseed.core.settings.catalog import CATALOG, names_in
 from sameseed.frontend.admin.state import StoredAdapter, Weights
 from sameseed.protocol import messages as released
-from sameseed.workers.scheduling.sizes import default_slots
+from sameseed.workers.scheduling.defaults import default_slots
 
 HEARTBEATS_PER_STALL_TIMEOUT = 4
 HELD: Final = "held"

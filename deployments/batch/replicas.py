@@ -31,7 +31,7 @@ from sameseed.frontend.batch.lines import Line
 from sameseed.frontend.batch.tally import Tally
 from sameseed.frontend.planning.model import ServedModel
 from sameseed.frontend.service.service import BufferedResponse, Service
-from sameseed.workers.scheduling.sizes import default_slots
+from sameseed.workers.scheduling.defaults import default_slots
 
 # One line runs in each slot and one waits. That is above the autoscaler's target, so it adds replicas.
 LINES_PER_SLOT = 2

@@ -143,5 +143,5 @@ def test_a_row_with_no_token_feeds_no_bad_id_to_the_next_step(engine):
     for each in requests:
         overlapped.submit(overlapped.prepare(each))
     outputs = overlapped.step() + overlapped.step()
-    assert overlapped.runner._forward_inputs.batch(2, 2).tokens.tolist() == [0, outputs[1].tokens[0]]
+    assert overlapped.runner._forward_inputs.operands(2, 2).batch.tokens.tolist() == [0, outputs[1].tokens[0]]
     assert_same_as_alone(engine, requests, finish(overlapped, outputs).values())

@@ -11,7 +11,8 @@ from sameseed.kernels.operands import ADAPTER_BLOCK, CONVOLUTION_TOKENS, PAGE_TO
 from sameseed.workers import machine
 from sameseed.workers.model.adapters import adapter_bytes
 from sameseed.workers.model.decoder import Decoder
-from sameseed.workers.scheduling.sizes import DEFAULT_ADAPTERS, Sizes, default_slots, default_step_tokens
+from sameseed.workers.scheduling.defaults import DEFAULT_ADAPTERS, default_slots, default_step_tokens
+from sameseed.workers.scheduling.sizes import Sizes
 
 _GIB = 1 << 30
 _GPU_RESERVE = 1.5 * _GIB  # for the graphs themselves and the allocator's waste

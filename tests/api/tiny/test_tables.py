@@ -19,7 +19,7 @@ TEXTS = [f"{number} cats" for number in range(6)]
 
 @pytest.fixture
 def job(settings, local_server, tmp_path):
-    def on_the_engine(lines, tally, job_settings, checkpoint, _):
+    def on_the_engine(lines, tally, job_settings, checkpoint, _adapters, _report):
         service = Service(ServedModel(job_settings, checkpoint), LocalBackend(local_server.engine))
         feeder = Feeder(service.answer, tally.add)
         feeder.resize(len(TEXTS))
