@@ -106,7 +106,7 @@ def test_from_zero_replicas_a_request_wakes_the_service(server):
 
 def test_a_job_driver_gets_replies_deadlines_and_a_bounded_wait(server, cluster, faults, tiny_model):
     arguments = [cluster.address, "configured", tiny_model, faults.salt("slow"), faults.salt("held")]
-    command = [sys.executable, "-m", "tests.deployments.cluster.driver", *arguments]
+    command = [sys.executable, "-m", "tests.shipping.driver", *arguments]
     lines = subprocess.check_output(command, env=cluster.environment, cwd=ROOT, text=True, timeout=300)
     same_ids, past_the_deadline, for_another_revision, with_no_replica = lines.splitlines()[-4:]
     assert (same_ids, past_the_deadline, for_another_revision) == ("20 21", "timeout", "updating")
