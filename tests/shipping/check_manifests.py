@@ -151,7 +151,7 @@ def test_clients_reach_only_the_ingress_pods(overlay):
 
 @pytest.mark.parametrize("overlay", JOBS)
 def test_a_jobs_entrypoint_is_a_command_that_we_accept(overlay, monkeypatch):
-    def stop_at_the_start(source, output, settings, report):
+    def stop_at_the_start(source, output, settings, report, options):
         raise typer.Exit(settings.max_replicas)
 
     monkeypatch.setattr(job, "run_batch", stop_at_the_start)
