@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+SERVABLE := .venv/.servable
 # What the GPU report needs beside torch, Triton and transformers.
 GPU_PACKAGES := msgspec llguidance
 GPU_MACHINE ?= x86_64
@@ -12,13 +13,15 @@ OLDER_TRITONS := 3.6.0 3.7.1 3.8.0
 install: $(INSTALLED)
 
 # pip would compile on one core. A few of the packages' files are for other Pythons, and do not compile.
-$(INSTALLED): pyproject.toml constraints.txt
+# Serving installs no test package: each of Ray's processes would import pandas if it found it.
+$(INSTALLED): EXTRAS := [dev]
+$(INSTALLED) $(SERVABLE): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.$(EXTRAS)'
 	$(BIN)/python -m compileall -qq -j0 -x /tests/ .venv/lib || true
-	touch $@
+	touch $@ $(SERVABLE)
 
-serve: install
+serve: $(SERVABLE)
 	exec $(BIN)/sameseed serve $(ARGS)
 
 test: install
