@@ -7,7 +7,7 @@ GPU_PACKAGES := msgspec llguidance
 GPU_MACHINE ?= x86_64
 OLDER_TRITONS := 3.6.0 3.7.1 3.8.0
 
-.PHONY: install serve lint constraints test test-processors test-compilation test-older-tritons
+.PHONY: install serve lint constraints test test-processors test-interpreter test-compilation test-older-tritons
 .PHONY: test-triton-floor test-gpu bench bench-gpu gpu-report gpu-wheels
 
 install: $(INSTALLED)
@@ -58,8 +58,11 @@ gpu-wheels:
 test-processors: install
 	$(BIN)/pytest --numprocesses 2 tests/kernels/cpu/check_processors.py
 
+test-interpreter: install
+	$(BIN)/pytest -q -p no:cacheprovider tests/kernels/gpu/check_interpreter.py
+
 test-compilation: install
-	$(BIN)/pytest -q -p no:cacheprovider tests/kernels/gpu/check_*.py
+	$(BIN)/pytest -q -p no:cacheprovider tests/kernels/gpu/check_compilation.py tests/kernels/gpu/check_shard_sums.py
 
 # Each Triton that we allow has another compiler, and .venv holds only the newest.
 test-older-tritons: $(OLDER_TRITONS:%=test-triton-%)
