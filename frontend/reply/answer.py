@@ -128,7 +128,18 @@ class Choice:
     def _take_calls(self, delta: Delta, finish: Finish | None) -> ReplyParts:
         if self._calls is None:
             return ReplyParts(delta.text, delta.reasoning, [])
-        return self._calls.push(delta.text, delta.reasoning, self._renderer.in_reasoning, finish)
+        # Only the real character can tell whether the text before it is part of a call.
+        in_reasoning = self._renderer.in_reasoning
+        text_end, reasoning_end = ("", delta.cut_character) if in_reasoning else (delta.cut_character, "")
+        parts = self._calls.push(
+            delta.text.removesuffix(text_end),
+            delta.reasoning.removesuffix(reasoning_end),
+            in_reasoning,
+            finish,
+        )
+        if self._calls.holding:
+            return parts
+        return ReplyParts(parts.text + text_end, parts.reasoning + reasoning_end, parts.calls)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Delta(Struct):
     text: str = ""
     reasoning: str = ""
     token_ids: list[int] = []
+    cut_character: str = ""  # the U+FFFD that ends the text or reasoning, if a continuation may replace it
 
 
 class _Held(NamedTuple):
@@ -78,7 +79,9 @@ class Renderer:
         if last:
             self._release_all(delta)
             delta.token_ids += [held.token for held in self._held if held.token is not None]
-            self._write(cursor.length, cursor.unfinished.decode(errors="replace"), delta)
+            rest = cursor.unfinished.decode(errors="replace")
+            self._write(cursor.length, rest, delta)
+            delta.cut_character = "" if self._has_stopped() else rest
             cursor.unfinished = b""
         else:
             settled = self._settled()
@@ -90,14 +93,16 @@ class Renderer:
         self._ready = Delta()
         return delta
 
+    def _has_stopped(self) -> bool:
+        return self.finish is not None and self.finish.reason == "stop"
+
     def _ends_in_marker(self) -> bool:
         return self._split and is_half_a_marker(self._cursor.marker_tail, self._reasoning)
 
     def _release_all(self, delta: Delta) -> None:
         """Half a marker stays held if the reply can be continued, since it is probably not text."""
         cursor = self._cursor
-        has_stopped = cursor.finish is not None and cursor.finish.reason == "stop"
-        is_cut = not has_stopped and self._ends_in_marker()
+        is_cut = not self._has_stopped() and self._ends_in_marker()
         end = cursor.length - len(without_symbols(cursor.marker_tail))
         while self._held and not (is_cut and self._held[0].start >= end):
             held = self._held.popleft()

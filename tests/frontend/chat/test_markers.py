@@ -7,6 +7,7 @@ import pytest
 from sameseed.core.errors import RequestError
 from sameseed.core.tokens.scanner import LENGTH
 from sameseed.frontend.body.fields import Fields
+from sameseed.frontend.chat.formats import FORMATS
 from sameseed.frontend.dialects.messages import Messages
 from tests.api.client import user
 from tests.support.chats import calls_of, exchange, tool
@@ -18,6 +19,7 @@ HERMES_CALL = '<tool_call>\n{"name": "roll", "arguments": {"sides": 6}}\n</tool_
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
 NEXT = "<|end|><|start|>assistant"
 HARMONY_CALL = '<|channel|>commentary to=functions.roll <|constrain|>json<|message|>{"sides": 6}<|call|>'
+DEEPSEEK_CALL = FORMATS["deepseek_v3"].write(SIX)  # the toy tokenizer splits its tags into bytes
 # What opens the reasoning, and what lies between it and the answer.
 MARKERS = {
     "qwen3": ("<think>", "</think>\n\n"),
@@ -103,8 +105,10 @@ def test_gemma_reasons_on_after_a_result(chats):
         ("gptoss", f"{ANALYSIS}a{NEXT}{HARMONY_CALL}", ("a", "", SIX)),
         ("gptoss", HARMONY_CALL, ("", "", SIX)),
         ("gptoss", f"{ANALYSIS}a{NEXT}{FINAL}é", ("a", "é", [])),
+        ("qwen3", "<think>a <🎲</think>So <🎲 it.", ("a <🎲", "So <🎲 it.", [])),
+        ("deepseekv3", DEEPSEEK_CALL, ("", "", SIX)),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_reply_cut_anywhere_shows_no_markup_and_continues_exactly(chats, name, written, expected):
     under, fields = chats(name), {"tools": TOOLS, "reasoning_effort": "high", "reasoning_max_tokens": -1}
@@ -127,6 +131,14 @@ def test_a_fragment_of_a_call_is_held_back_at_max_tokens(chats):
     for written in ("Sure <tool", 'Sure <tool_call>\n{"name": "ro'):
         choice = under.reply(user("Hi"), written, tools=TOOLS, max_tokens=len(under.encode(written)))
         assert (choice.whole().text, choice.finish_reason) == ("Sure", "length")
+
+
+@with_or_without_tools
+@pytest.mark.parametrize(("start", "expected"), [("<think>", ("a \ufffd", "")), ("", ("", "a \ufffd"))])
+def test_a_reply_cut_inside_a_character_ends_in_a_replacement(chats, start, expected, tools):
+    under, written = chats("qwen3"), f"{start}a 🎲"
+    cut = {"max_tokens": len(under.encode(written)) - 1, "reasoning_max_tokens": -1}
+    assert parts(reply(under, written, tools=tools, **cut)) == expected
 
 
 def test_a_cut_json_answer_is_not_taken_for_a_llama_call(chats):
