@@ -10,6 +10,7 @@ from sameseed.core.errors import SetupError
 from sameseed.core.settings import Settings
 from sameseed.kernels.operands import pages_for
 from sameseed.workers import machine
+from sameseed.workers.check.suites import CPU_PROMPT, check_replies
 from sameseed.workers.running.sizing import choose_sizes, step_bytes
 from tests.support.engines import answer, assert_nothing_held, load, request, resized
 
@@ -101,6 +102,14 @@ def cache_bytes(engine):
     return sum(part.nbytes for cache in caches for part in vars(cache).values())
 
 
+@pytest.mark.parametrize("name", [HYBRID, MIXED_WINDOWS, ONLY_WINDOWS])
+def test_the_check_passes_and_so_has_preempted_and_hit_the_cache(model, name):
+    engine = model(name)
+    findings = list(check_replies(engine.decoder, engine.vocabulary, None, CPU_PROMPT))
+    assert findings
+    assert [str(finding) for finding in findings if not finding.holds] == []
+
+
 ALIGNED = {"head_dim": 16, "linear_value_head_dim": 16, "max_position_embeddings": 4096}  # no padding
 
 
@@ -138,3 +147,5 @@ def test_large_states_lower_the_default_number_of_slots_but_not_a_chosen_one(tmp
     assert choose_sizes(Settings(max_replicas=2, max_slots=slots), decoder, 512).slots == slots
     with pytest.raises(SetupError, match="max_slots 32 and step_tokens 256 take"):
         choose_sizes(Settings(max_slots=32), decoder, 512)
+    with pytest.raises(SetupError, match=f"kv_cache_tokens, or max_slots, since each of the {slots} has"):
+        choose_sizes(Settings(kv_cache_tokens=2**20), decoder, 512)

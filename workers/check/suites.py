@@ -39,8 +39,16 @@ def check_fully(
     yield from _other_arithmetics(decoder, shape)
     if decoder.shard.count > 1:
         yield same_as_one_device(decoder, prompt)
-    requests = mixed_requests(vocabulary, prompt, REPLY, marked=True)
-    yield from Promise(decoder, vocabulary, watermark or STAND_IN_WATERMARK, requests).all_findings()
+    yield from check_replies(decoder, vocabulary, watermark, prompt)
+
+
+def check_replies(
+    decoder: Decoder, vocabulary: Vocabulary, watermark: Watermark | None, prompt: int
+) -> Iterator[Finding]:
+    # A prompt longer than every window would give pages back, and then nothing would be preempted.
+    held = max(window or prompt for window in decoder.cache_bytes if window is not None)
+    requests = mixed_requests(vocabulary, min(prompt, max(held, FEWEST_PROMPT_TOKENS)), REPLY, marked=True)
+    return Promise(decoder, vocabulary, watermark or STAND_IN_WATERMARK, requests).all_findings()
 
 
 def check_briefly(

@@ -124,6 +124,8 @@ def _with_pages(sizes: Sizes, decoder: Decoder, wanted_tokens: int | None, room:
     if needed > fitting():
         size = needed * main_bytes + window_pages * window_bytes
         setting = "kv_cache_tokens" if wanted_tokens else "max_model_len"
+        if None in decoder.cache_bytes and sizes.slots > 1:
+            setting += f", or max_slots, since each of the {sizes.slots} has a recurrent state"
         raise SetupError(
             f"a KV cache of {needed * PAGE_TOKENS} tokens takes {size / _GIB:.1f} GiB,"
             f" and there is room for {max(fitting(), in_both) * PAGE_TOKENS} tokens: lower {setting}"
